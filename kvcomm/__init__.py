@@ -1,0 +1,47 @@
+"""Share KV cache between LLM agents, behind different system prompts.
+
+The names in `__all__`, here and in `kvcomm.policies`, are public. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger as _logger
+
+from kvcomm.config import KVCommConfig
+from kvcomm.errors import Cancelled, ConfigError, ContextLengthExceeded, InvalidRequest, KVCommError, ModelError
+from kvcomm.prompt.template import Template
+
+if TYPE_CHECKING:
+    from kvcomm.chat import LLMChat
+    from kvcomm.engine.engine import KVCOMMEngine
+
+__all__ = [
+    "Cancelled",
+    "ConfigError",
+    "ContextLengthExceeded",
+    "InvalidRequest",
+    "KVCOMMEngine",
+    "KVCommConfig",
+    "KVCommError",
+    "LLMChat",
+    "ModelError",
+    "Template",
+]
+
+_logger.disable("kvcomm")
+
+# These import torch, which takes seconds. A mistake in a config file should be reported before that.
+_LAZY = {"LLMChat": "kvcomm.chat", "KVCOMMEngine": "kvcomm.engine.engine"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    if name == "policies":
+        return import_module("kvcomm.policies")
+    raise AttributeError(f"module 'kvcomm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "policies"]

@@ -1,0 +1,1 @@
+"""What is learned for each route from calls that were computed exactly."""

@@ -1,0 +1,216 @@
+"""LLMChat: a Hugging Face chat model whose calls share KV."""
+
+import asyncio
+import threading
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from time import perf_counter
+from typing import Any, Self, TypedDict, Unpack
+from uuid import uuid4
+
+import torch
+
+from kvcomm.config import KVCommConfig
+from kvcomm.engine.call import Call, GenerateCall, Order, PrefillCall, ReplayCall, Result
+from kvcomm.engine.engine import KVCOMMEngine
+from kvcomm.engine.request import Request
+from kvcomm.engine.results import Prefill, Reply
+from kvcomm.engine.stream import Stream
+from kvcomm.errors import ConfigError, InvalidRequest
+from kvcomm.hf.loading import ModelSource, context_length, resolve_placement
+from kvcomm.hf.sampling import Sampler, Sampling
+from kvcomm.policies.base import Policy
+from kvcomm.policies.registry import DEFAULT, PolicySpec, resolve_policy
+from kvcomm.prompt.codec import ChatCodec
+from kvcomm.prompt.messages import Messages
+from kvcomm.prompt.reply import ReplyText
+
+_named_engines: dict[tuple[object, ...], KVCOMMEngine] = {}  # these keep their weights loaded until they are closed
+_named_lock = threading.Lock()
+
+
+class CallOptions(TypedDict, total=False):
+    agent: str | None
+    request: Request | str | None
+    policy: PolicySpec | None
+    salt: str | None
+    tools: Sequence[Any] | None
+
+
+class GenerateOptions(CallOptions, total=False):
+    max_new_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+
+
+class LLMChat:
+    """A chat model, given as a hub id, a folder, or a loaded model with its tokenizer. Safe for any thread.
+
+    Chats on one model object share an engine. So do chats that name the same model with the same `dtype`,
+    `device_map` and `revision`, until the last of them is closed. `policy` is the default for this chat's calls.
+
+    Every call takes these keywords:
+        agent: who is calling; without it, an agent is known by its system message
+        request: a request, or its uid; without it, the call is its own request
+        policy: a name, or an object from `kvcomm.policies`
+        salt: calls share nothing with those under another salt
+        tools: passed to the chat template
+    """
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | torch.nn.Module,
+        tokenizer: Any = None,
+        *,
+        config: KVCommConfig | Mapping[str, Any] | str | PathLike[str] | None = None,
+        policy: PolicySpec | None = None,
+        dtype: torch.dtype | str | None = None,
+        device_map: Any = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        settings = _read_config(config)
+        chosen = None if policy is None else resolve_policy(policy)
+        self._closed = False
+        if isinstance(model, str | PathLike):
+            placement = resolve_placement(dtype, device_map)
+            source = ModelSource.of(fspath(model), revision, trust_remote_code)
+            self._use_tokenizer(source.config(), tokenizer or source.tokenizer())
+            self.engine = self._attach_named(source, placement, settings)
+        else:
+            if not hasattr(model, "config"):
+                raise ConfigError(
+                    f"model must be a hub id, a folder or a transformers model, not {type(model).__name__}"
+                )
+            if tokenizer is None:
+                raise ConfigError("a loaded model needs its tokenizer: LLMChat(model, tokenizer)")
+            if (dtype, device_map, revision) != (None, None, None):
+                raise ConfigError("dtype, device_map and revision are for loading a model by name; this one is loaded")
+            self._use_tokenizer(model.config, tokenizer)
+            self.engine = KVCOMMEngine._attach(self, model, settings)
+        self.model: Any = self.engine._executor.model
+        self.policy = self._policy(chosen or (DEFAULT if self.engine._executor.layout.movable else "prefix"))
+
+    def request(self, uid: str | None = None) -> Request:
+        """Open a request, for use in `with`: it commits on exit, and is discarded if the block raises."""
+        return self.engine.get_request_state(uuid4().hex if uid is None else uid)
+
+    def generate(self, messages: Messages, **options: Unpack[GenerateOptions]) -> Reply:
+        """Reply to `messages`.
+
+        Besides the keywords of every call:
+            max_new_tokens: 256 by default
+            temperature: 0, the default, is greedy
+            top_p: sample from the likeliest tokens that together have this probability
+            seed: makes sampling repeatable
+            stop: a string, or several, before which the reply ends
+        """
+        return self._run(self._generation(perf_counter(), messages, **options))
+
+    async def agenerate(self, messages: Messages, **options: Unpack[GenerateOptions]) -> Reply:
+        """As `generate`, without blocking the event loop. Cancelling the task cancels the call."""
+        call = await asyncio.to_thread(self._generation, perf_counter(), messages, **options)
+        self.engine._submit(call)
+        try:
+            return await asyncio.wrap_future(call.future)
+        finally:
+            call.future.cancel()
+
+    def stream(self, messages: Messages, **options: Unpack[GenerateOptions]) -> Stream:
+        """As `generate`, but yields pieces of text as they come. The whole reply is then its `.result`."""
+        call = self._generation(perf_counter(), messages, **options)
+        stream = Stream(call, self.engine)
+        self.engine._submit(call)
+        return stream
+
+    def replay(self, messages: Messages, reply: str, **options: Unpack[CallOptions]) -> Reply:
+        """As `generate`, but the model is made to say `reply`, in one pass: for recorded runs and benchmarks."""
+        tokens = self._codec.encode_text(reply)
+        # Tokenising the reply stands in for decoding, which comes after the first token.
+        order = self._order(perf_counter(), messages, **options)
+        self._codec.check_fits(len(order.prompt.tokens) + len(tokens), "the prompt and the reply are")
+        return self._run(ReplayCall(order, reply, tokens))
+
+    def prefill(self, messages: Messages, **options: Unpack[CallOptions]) -> Prefill:
+        """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
+        return self._run(PrefillCall(self._order(perf_counter(), messages, **options)))
+
+    def close(self) -> None:
+        """Leave the engine. The last chat to do so closes it."""
+        self._closed = True
+        self.engine._detach(self)
+        with _named_lock:
+            _forget_closed_engines()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _use_tokenizer(self, model_config: Any, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._codec = ChatCodec(tokenizer, context_length(model_config))
+
+    def _attach_named(
+        self, source: ModelSource, placement: tuple[Any, Any], settings: KVCommConfig | None
+    ) -> KVCOMMEngine:
+        key = (source.name, source.revision or "main", *map(str, placement))
+        with _named_lock:  # held while loading, so that two threads don't load the weights twice; no call takes it
+            _forget_closed_engines()
+            model = _named_engines[key]._executor.model if key in _named_engines else source.model(*placement)
+            _named_engines[key] = KVCOMMEngine._attach(self, model, settings)
+            return _named_engines[key]
+
+    def _policy(self, spec: PolicySpec) -> Policy:
+        policy = resolve_policy(spec)
+        if policy.moves_kv:
+            self.engine._require_movable(f"the {policy.name} policy")
+        return policy
+
+    def _order(self, started: float, messages: Messages, **options: Unpack[CallOptions]) -> Order:
+        if unknown := options.keys() - CallOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        if self._closed:
+            raise InvalidRequest("this chat is closed")
+        agent, salt, policy = options.get("agent"), options.get("salt"), options.get("policy")
+        for name, value in (("agent", agent), ("salt", salt)):
+            if not isinstance(value, str | None):
+                raise InvalidRequest(f"{name} must be a string, got {value!r:.60}")
+        chosen = self._policy(self.policy if policy is None else policy)
+        prompt = self._codec.encode_chat(messages, options.get("tools"), agent)
+        return Order(prompt, chosen, salt or "", options.get("request"), started)
+
+    def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
+        sampling = Sampling.of(**{name: options.pop(name, None) for name in Sampling.__annotations__})
+        return GenerateCall(
+            self._order(started, messages, **options),
+            int(sampling.max_new_tokens),
+            self.engine._executor.context_length,
+            Sampler(sampling, self.model, self.tokenizer),
+            ReplyText(self._codec.backend, sampling.stop),
+        )
+
+    def _run(self, call: Call[Result]) -> Result:
+        try:
+            self.engine._submit(call)
+            return call.future.result()
+        finally:
+            call.future.cancel()  # if the wait was interrupted
+
+
+def _read_config(config: object) -> KVCommConfig | None:
+    if config is None or isinstance(config, KVCommConfig):
+        return config
+    if isinstance(config, Mapping):
+        return KVCommConfig(**config)
+    if isinstance(config, str | PathLike):
+        return KVCommConfig.from_yaml(config)
+    raise ConfigError(f"config must be a KVCommConfig, a dict or the path of a YAML file, not {type(config).__name__}")
+
+
+def _forget_closed_engines() -> None:
+    for key in [key for key, engine in _named_engines.items() if engine._closed]:
+        del _named_engines[key]

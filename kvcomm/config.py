@@ -1,0 +1,101 @@
+"""Engine settings, and the rules that every kvcomm settings file follows."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+import yaml
+
+from kvcomm.errors import ConfigError, first_line
+
+FORMAT_VERSION = 1
+
+
+class Settings(pydantic.BaseModel):
+    """Frozen settings. Keys may have any letter case, and an unknown one is a `ConfigError`."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except pydantic.ValidationError as error:
+            raise ConfigError(self._explain(error)) from None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, settings: Any) -> Any:
+        return fold_keys(settings) if isinstance(settings, Mapping) else settings
+
+    @classmethod
+    def _explain(cls, error: pydantic.ValidationError) -> str:
+        # A misspelt key also leaves the right one missing. The misspelling is the cause.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        where = " ".join(f"#{step + 1}" if isinstance(step, int) else step for step in problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            return f"unknown key {where!r}; the keys are {', '.join(cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"the key {where!r} is missing"
+        if problem["type"] == "value_error":
+            message = str(problem["ctx"]["error"])
+        else:
+            message = f"{problem['msg']}, got {problem['input']!r:.60}"
+        return f"{where}: {message}" if where else message
+
+    @classmethod
+    def from_yaml(cls, path: str | PathLike[str]) -> Self:
+        """Read settings from a YAML file, whose `version` is 1 unless it says otherwise."""
+        try:
+            settings = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
+            if not isinstance(settings, Mapping | None):
+                raise ConfigError("expected lines of `key: value`")
+            settings = fold_keys(settings or {})
+            version = settings.pop("version", FORMAT_VERSION)
+            if str(version) != str(FORMAT_VERSION):
+                raise ConfigError(f"format version {version!r} is unknown; this kvcomm reads version {FORMAT_VERSION}")
+            return cls(**settings)
+        except OSError as error:
+            raise ConfigError(f"can't read {path}: {error.strerror}") from None
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        except (yaml.YAMLError, ConfigError) as error:
+            raise ConfigError(f"{path}: {first_line(error)}") from None
+
+
+class KVCommConfig(Settings):
+    """An engine's settings, from keywords or `from_yaml`.
+
+    `memory` caps everything that the engine keeps between calls: bytes, or a size such as "2GB" or "512MiB".
+    The default is a quarter of the memory that is free on the model's devices when the engine starts.
+    """
+
+    memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
+
+
+def fold_keys(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    """Put keys in lower case, refusing two that then become one."""
+    folded: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = str(key).strip().lower()
+        if name in folded:
+            raise ConfigError(f"the key {name!r} is given twice")
+        folded[name] = value
+    return folded
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would silently drop a setting."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be plain text", problem_mark=key.start_mark)
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node

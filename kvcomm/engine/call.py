@@ -1,0 +1,137 @@
+"""The kinds of call. They differ only in what they do with the logits."""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcomm.engine.request import Request
+from kvcomm.engine.results import FinishReason, Prefill, Reply, Report
+from kvcomm.hf.caches import to_dynamic_cache
+from kvcomm.hf.executor import Executor, Sequence
+from kvcomm.hf.sampling import Sampler
+from kvcomm.policies.base import Policy
+from kvcomm.prompt.reply import ReplyText
+from kvcomm.prompt.tokens import Prompt, Tokens
+
+Result = TypeVar("Result", Reply, Prefill)
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """What every kind of call is given, checked."""
+
+    prompt: Prompt
+    policy: Policy
+    salt: str
+    request: Request | str | None  # None: the call is its own request
+    started: float  # on `perf_counter`, before tokenising
+
+
+@dataclass(frozen=True)
+class Timing:
+    ttft: float
+    elapsed: float
+    deferred: float
+
+
+class Call(ABC, Generic[Result]):
+    """Any thread may wait on `future` or cancel it. All else is the worker's."""
+
+    replies = True
+
+    def __init__(self, order: Order, reply_room: int) -> None:
+        self.order = order
+        self.future: Future[Result] = Future()
+        self.tokens: Tokens = np.pad(order.prompt.tokens, (0, reply_room))  # the reply is written after the prompt
+        self.ttft = 0.0
+
+    @abstractmethod
+    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
+        """Take the next token's logits. True asks for a decoding step, whose token is already in `tokens`."""
+
+    @abstractmethod
+    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Result: ...
+
+    def fail(self, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)  # or whoever keeps the error would keep the call's buffer
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            self.future.set_exception(error)
+
+    def _first_token(self) -> None:
+        self.ttft = self.ttft or perf_counter() - self.order.started
+
+
+class GenerateCall(Call[Reply]):
+    def __init__(
+        self, order: Order, max_new_tokens: int, context_length: int, sampler: Sampler, text: ReplyText
+    ) -> None:
+        # The last token is never fed back, so it needs no room.
+        super().__init__(order, min(max_new_tokens - 1, context_length - len(order.prompt.tokens)))
+        self.on_text: Callable[[str], None] = lambda piece: None
+        self._max_new_tokens, self._sampler, self._text = max_new_tokens, sampler, text
+        self._reply: list[int] = []
+        self._finish_reason: FinishReason = "stop"
+
+    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
+        token = self._sampler(logits, self.tokens[: sequence.length])
+        self._first_token()
+        self._reply.append(token)
+        ended = token in self._sampler.end_tokens
+        if not ended:
+            self.on_text(self._text.push(token))
+        if not ended and not self._text.stopped and sequence.length < len(self.tokens):
+            self.tokens[sequence.length] = token
+            return True
+        self.on_text(self._text.flush())
+        if not ended and not self._text.stopped:
+            self._finish_reason = "length" if len(self._reply) == self._max_new_tokens else "context"
+        return False
+
+    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Reply:
+        return Reply(
+            self._text.text, self._reply, self._finish_reason, timing.ttft, timing.elapsed, timing.deferred, report
+        )
+
+
+class ReplayCall(Call[Reply]):
+    def __init__(self, order: Order, text: str, reply: Tokens) -> None:
+        super().__init__(order, len(reply))
+        self._text, self._reply = text, reply
+        self.tokens[len(order.prompt.tokens) :] = reply
+
+    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
+        int(logits.argmax())  # waits for the device, as choosing a first token would
+        self._first_token()
+        if len(self._reply):
+            int(executor.extend(sequence, self._reply).argmax())
+        return False
+
+    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Reply:
+        return Reply(self._text, self._reply.tolist(), "stop", timing.ttft, timing.elapsed, timing.deferred, report)
+
+
+class PrefillCall(Call[Prefill]):
+    replies = False
+
+    def __init__(self, order: Order) -> None:
+        super().__init__(order, 0)
+
+    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
+        int(logits.argmax())
+        self._first_token()
+        self._logits = logits.clone()  # no longer an inference tensor, which its owner couldn't change
+        return False
+
+    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Prefill:
+        input_ids = torch.tensor(self.tokens, device=self._logits.device)[None]
+        cache = to_dynamic_cache(sequence.buffer.layers)
+        return Prefill(input_ids, self._logits, cache, timing.ttft, timing.deferred, report)

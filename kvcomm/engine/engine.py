@@ -1,0 +1,171 @@
+"""KVCOMMEngine: what all agents on one model share."""
+
+import threading
+import weakref
+from typing import Any, ClassVar, Protocol
+from uuid import uuid4
+
+from loguru import logger
+
+from kvcomm.anchors.observation import Observation, Route
+from kvcomm.config import KVCommConfig
+from kvcomm.engine.call import Call
+from kvcomm.engine.memory import Memory, Usage, free_memory
+from kvcomm.engine.request import Request, check_uid
+from kvcomm.engine.worker import Worker
+from kvcomm.errors import ConfigError, ModelError
+from kvcomm.hf.caches import DynamicCache, move_cache
+from kvcomm.hf.executor import Executor
+
+
+class Stats(Usage):
+    calls: int
+    reusing_calls: int
+    exact_tokens: int
+    reused_tokens: int
+    computed_tokens: int
+
+
+class _Chat(Protocol):
+    engine: "KVCOMMEngine"
+
+
+class KVCOMMEngine:
+    """A model's stored KV, anchors, requests and worker. `KVCOMMEngine(llm)` is `llm.engine`. Safe for any thread."""
+
+    _engines: ClassVar[weakref.WeakValueDictionary[int, "KVCOMMEngine"]] = weakref.WeakValueDictionary()
+    _engines_lock: ClassVar[threading.Lock] = threading.Lock()
+
+    config: KVCommConfig
+    _executor: Executor
+    _memory: Memory
+    _worker: Worker
+    _chats: weakref.WeakSet[Any]
+
+    def __new__(cls, llm: _Chat) -> "KVCOMMEngine":
+        if not isinstance(getattr(llm, "engine", None), cls):
+            raise ConfigError(f"KVCOMMEngine takes an LLMChat, got {type(llm).__name__}")
+        return llm.engine
+
+    def get_request_state(self, uid: str) -> Request:
+        """The open request with this uid, opened if there is none."""
+        self._worker.check_usable()
+        return self._memory.request(check_uid(uid))
+
+    def finalize_request(self, uid: str) -> None:
+        """Commit a request: merge its anchors, and show its segments to all."""
+        self._memory.finish(check_uid(uid), commit=True)
+
+    def discard_request(self, uid: str) -> None:
+        """Drop a request and all that it staged."""
+        self._memory.finish(check_uid(uid), commit=False)
+
+    def apply_rotary_pos_emb(self, cache: DynamicCache, offset: int, drop_num: int = 0) -> DynamicCache:
+        """A new cache without the first `drop_num` tokens, and with the keys moved by `offset` positions."""
+        self._require_movable("apply_rotary_pos_emb")
+        return move_cache(self._executor.layout, cache, offset, drop_num)
+
+    def rotate_segments(
+        self,
+        placeholder: DynamicCache,
+        prefix: DynamicCache,
+        offset: int,
+        prefix_offset: int | None = None,
+        drop_num: int = 0,
+    ) -> tuple[DynamicCache, DynamicCache]:
+        """Move a placeholder, less its first `drop_num` tokens, and the prefix after it, by default equally far."""
+        return (
+            self.apply_rotary_pos_emb(placeholder, offset, drop_num),
+            self.apply_rotary_pos_emb(prefix, offset if prefix_offset is None else prefix_offset),
+        )
+
+    @property
+    def anchors(self) -> dict[Route, tuple[Observation, ...]]:
+        """A snapshot of the committed anchors of each route, oldest first."""
+        return self._memory.routes()
+
+    def stats(self) -> Stats:
+        """What the engine holds now, and totals over its finished calls."""
+        totals = self._worker.totals()
+        return Stats(
+            **self._memory.usage(),
+            calls=totals["calls"],
+            reusing_calls=totals["reusing_calls"],
+            exact_tokens=totals["exact_tokens"],
+            reused_tokens=totals["reused_tokens"],
+            computed_tokens=totals["computed_tokens"],
+        )
+
+    def drain(self) -> None:
+        """Wait until the worker has nothing left to do."""
+        self._worker.drain()
+
+    def reset(self) -> None:
+        """Wait for calls under way, then forget all KV, anchors and totals."""
+        self.drain()
+        self._memory.clear()
+        self._worker.reset_totals()
+
+    def close(self) -> None:
+        """Cancel calls under way, stop the worker and free the memory. A new chat on the model gets a new engine."""
+        self._worker.stop()
+        self._memory.close()
+
+    @classmethod
+    def _attach(cls, chat: object, model: Any, config: KVCommConfig | None) -> "KVCOMMEngine":
+        """The live engine of `model`, started if there is none."""
+        engine = cls._engines.get(id(model))
+        started = None if engine and not engine._closed else cls._start(model, config or KVCommConfig())
+        with cls._engines_lock:  # not held during the probe, so another thread may have won meanwhile
+            engine = cls._engines.get(id(model))
+            if engine is None or engine._closed:
+                engine = cls._engines[id(model)] = started or cls._start(model, config or KVCommConfig())
+            if config is not None and config != engine.config:
+                raise ConfigError(
+                    f"this model's engine is running with {engine.config}, not {config}; close its chats to change that"
+                )
+            engine._chats.add(chat)
+            return engine
+
+    @classmethod
+    def _start(cls, model: Any, config: KVCommConfig) -> "KVCOMMEngine":
+        engine = object.__new__(cls)
+        engine.config = config
+        engine._executor = Executor(model)
+        layout = engine._executor.layout
+        engine._memory = Memory(free_memory(layout.devices) // 4 if config.memory is None else int(config.memory))
+        engine._worker = Worker(engine._executor, engine._memory)
+        engine._chats = weakref.WeakSet()
+        weakref.finalize(engine, engine._worker.stop)  # also at exit, where a pass under way would abort the process
+        if not layout.movable:
+            logger.warning("the KV of {} can't be moved, so only exact prefixes are reused", type(model).__name__)
+        return engine
+
+    def _detach(self, chat: object) -> None:
+        """The last chat to leave closes the engine."""
+        with self._engines_lock:
+            self._chats.discard(chat)
+            if self._chats:
+                return
+            if self._engines.get(id(self._executor.model)) is self:
+                del self._engines[id(self._executor.model)]
+        self.close()
+
+    @property
+    def _closed(self) -> bool:
+        return self._worker.stopped
+
+    def _require_movable(self, what: str) -> None:
+        if not self._executor.layout.movable:
+            name = type(self._executor.model).__name__
+            raise ModelError(f"{what} moves KV, and no rotation moves that of {name}; use the prefix policy")
+
+    def _submit(self, call: Call[Any]) -> None:
+        request = call.order.request
+        if request is None:
+            request = Request(uuid4().hex, self._memory.finish)
+        elif isinstance(request, Request):
+            self._memory.check_open(request)
+        else:
+            request = self.get_request_state(request)
+        self._worker.submit(call, request)

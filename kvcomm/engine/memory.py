@@ -1,0 +1,202 @@
+"""All that an engine keeps between calls, under one lock and one budget."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import TypedDict
+
+import psutil
+import torch
+
+from kvcomm.anchors.observation import Observation, Route
+from kvcomm.anchors.pool import AnchorPool, Update
+from kvcomm.engine.request import Request
+from kvcomm.errors import InvalidRequest
+from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible
+from kvcomm.kv.segment import Match, Segment
+from kvcomm.prompt.tokens import Prompt, Tokens
+
+_REQUEST_BYTES = 1024
+
+_Entry = Segment | Update | Request
+
+
+class Usage(TypedDict):
+    memory: int
+    bytes: int
+    anchor_bytes: int
+    staged_bytes: int
+    segments: int
+    anchors: int
+    open_requests: int
+    evictions: int
+
+
+class Memory:
+    """Segments, staged updates and open requests leave in order of last use, so abandoned requests leave too.
+
+    Anchors cost a dense call each and a team uses them in a cycle, which is the worst case for that order.
+    So they are evicted only while they hold more than half of the budget.
+
+    No method copies a tensor or runs the model, so the lock is never held for long. A running call holds references
+    to the segments that it matched, and is not harmed if they are evicted.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._lock = threading.Lock()
+        self._catalog = Catalog()
+        self._pool = AnchorPool()
+        self._requests: dict[str, Request] = {}
+        self._owners: dict[Segment | Update, Request] = {}  # of all that is staged
+        self._entries: OrderedDict[_Entry, int] = OrderedDict()  # their bytes, least recently used first
+        self._entry_bytes = 0
+        self._evictions = 0
+
+    def request(self, uid: str) -> Request:
+        """The open request with this uid, opened if there is none."""
+        with self._lock:
+            request = self._requests.get(uid) or Request(uid, self.finish)
+            self._keep_open(request)
+            return request
+
+    def check_open(self, request: Request) -> None:
+        if request._finish != self.finish:
+            raise InvalidRequest(f"{request!r} belongs to another model's engine")
+        if request._finished:
+            raise InvalidRequest(f"{request!r} has finished; open a new one")
+
+    def finish(self, request: Request | str, commit: bool) -> None:
+        """Commit or discard a request. One that isn't open is left alone."""
+        with self._lock:
+            found = self._requests.get(request) if isinstance(request, str) else request
+            if found is None or found._finished:
+                return
+            found._finished = True
+            if commit:
+                self._commit(found)
+            self._drop(found)
+
+    def match(self, prompt: Prompt, salt: str, request: Request) -> Matches:
+        with self._lock:
+            matches = self._catalog.match(prompt, salt, self._visible_to(request))
+            self._touch([*matches.others, *reversed(matches.prefix)])
+            return matches
+
+    def prefix(self, tokens: Tokens, salt: str, request: Request) -> tuple[Match, ...]:
+        with self._lock:
+            return self._catalog.prefix(tokens, salt, self._visible_to(request))
+
+    def anchors_on(self, route: Route) -> tuple[Observation, ...]:
+        with self._lock:
+            return self._pool.on(route)
+
+    def stage(self, request: Request, item: Listing | Update, keep: Iterable[Match] = ()) -> None:
+        """Add to a request's log, evicting to make room, the segments of `keep` last. What can't fit is dropped."""
+        entry = item.segment if isinstance(item, Listing) else item
+        with self._lock:
+            if request._finished or entry.nbytes > self._room():
+                return
+            request._staged[entry] = None
+            self._owners[entry] = request
+            self._add(entry, entry.nbytes)
+            if isinstance(item, Listing):
+                self._catalog.add(item)
+                self._supersede(item.segment)
+            self._touch(keep)
+            self._keep_open(request)
+
+    def clear(self) -> None:
+        """Forget everything. Open requests stay open, with nothing staged."""
+        with self._lock:
+            for entry in list(self._entries):
+                if not isinstance(entry, Request):
+                    self._drop(entry)
+            self._pool, self._evictions = AnchorPool(), 0
+
+    def close(self) -> None:
+        with self._lock:
+            requests = list(self._requests.values())
+        for request in requests:
+            self.finish(request, commit=False)
+        self.clear()
+
+    def routes(self) -> dict[Route, tuple[Observation, ...]]:
+        with self._lock:
+            return dict(self._pool.routes)
+
+    def usage(self) -> Usage:
+        with self._lock:
+            return Usage(
+                memory=self.limit,
+                bytes=self._entry_bytes + self._pool.nbytes,
+                anchor_bytes=self._pool.nbytes,
+                staged_bytes=sum(entry.nbytes for entry in self._owners),
+                segments=sum(isinstance(entry, Segment) for entry in self._entries),
+                anchors=sum(map(len, self._pool.routes.values())),
+                open_requests=len(self._requests),
+                evictions=self._evictions,
+            )
+
+    # The methods below expect the lock to be held.
+
+    def _visible_to(self, request: Request) -> Visible:
+        return lambda segment: self._owners.get(segment, request) is request
+
+    def _room(self) -> int:
+        """The largest entry that eviction can make room for."""
+        return self.limit - min(self._pool.nbytes, self.limit // 2) - _REQUEST_BYTES
+
+    def _keep_open(self, request: Request) -> None:
+        """Mark a request as in use. One that was evicted as abandoned comes back, without what it had staged."""
+        self._requests.setdefault(request.uid, request)
+        self._add(request, _REQUEST_BYTES + len(request.uid))
+        while self._entry_bytes + self._pool.nbytes > self.limit:
+            self._evictions += 1
+            if self._pool.nbytes > self.limit // 2:
+                self._pool.evict()
+            else:
+                self._drop(next(iter(self._entries)))
+
+    def _commit(self, request: Request) -> None:
+        self._pool.tick()
+        for entry in list(request._staged):
+            if isinstance(entry, Segment):
+                del self._owners[entry], request._staged[entry]
+                self._supersede(entry)
+            else:
+                entry.apply(self._pool)
+
+    def _supersede(self, segment: Segment) -> None:
+        """Keep one conversation for an agent in each open request, and one outside them."""
+        for earlier in self._catalog.superseded_by(segment):
+            if self._owners.get(earlier) is self._owners.get(segment):
+                self._drop(earlier)
+
+    def _touch(self, matches: Iterable[Match]) -> None:
+        for match in matches:
+            if match._segment in self._entries:
+                self._entries.move_to_end(match._segment)
+
+    def _add(self, entry: _Entry, nbytes: int) -> None:
+        self._entry_bytes += nbytes - self._entries.pop(entry, 0)
+        self._entries[entry] = nbytes
+
+    def _drop(self, entry: _Entry) -> None:
+        self._entry_bytes -= self._entries.pop(entry, 0)
+        if isinstance(entry, Request):
+            if self._requests.get(entry.uid) is entry:
+                del self._requests[entry.uid]
+            for staged in list(entry._staged):
+                self._drop(staged)
+            return
+        if owner := self._owners.pop(entry, None):
+            del owner._staged[entry]
+        if isinstance(entry, Segment):
+            self._catalog.remove(entry)
+
+
+def free_memory(devices: Iterable[torch.device]) -> int:
+    """The bytes that are free on `devices`. Any but a CUDA device is taken to share the host's memory."""
+    cuda = [device for device in devices if device.type == "cuda"]
+    return sum(torch.cuda.mem_get_info(device)[0] for device in cuda) if cuda else psutil.virtual_memory().available

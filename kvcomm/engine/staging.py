@@ -1,0 +1,60 @@
+"""Cutting a finished call's buffer into the segments that are worth keeping."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from kvcomm.kv.catalog import Listing, Matches
+from kvcomm.kv.layout import KV, KVLayout
+from kvcomm.kv.segment import Segment
+from kvcomm.prompt.index import INDEX_BYTES_PER_TOKEN, SHORTEST_RUN
+from kvcomm.prompt.tokens import Prompt, Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Finished:
+    """A call after its last token."""
+
+    prompt: Prompt
+    salt: str
+    matches: Matches
+    sequence: Tokens  # the prompt, and as much of the reply as has KV
+    buffer: KV
+    first_approximate: int | None
+    replied: bool
+
+
+def cut(layout: KVLayout, call: Finished, stored: int, limit: int) -> Iterator[Listing]:
+    """Copy out what is new after the `stored` tokens of exact prefix, one segment at a time, least valuable first.
+
+    Exact KV is all kept, for later prefixes. Of approximate KV, text that was stored already isn't stored again,
+    except in the agent's one conversation. A segment above `limit` bytes is left out.
+    """
+    length, prompt_length = len(call.sequence), len(call.prompt.tokens)
+    exact_end = length if call.first_approximate is None else call.first_approximate
+
+    def segment(start: int, end: int) -> Iterator[Segment]:
+        nbytes = layout.nbytes(end - start) + (end - start) * INDEX_BYTES_PER_TOKEN + call.sequence.nbytes
+        if nbytes <= limit:
+            kv = layout.copy(call.buffer, start, end - start)
+            tokens, agent = call.sequence[start:end], call.prompt.agent
+            yield Segment(tokens, start, kv, nbytes, call.salt, agent, "reply" if start >= prompt_length else "prompt")
+
+    if call.replied and exact_end < length:
+        yield from (Listing(kept, call.sequence, prompt_length=prompt_length) for kept in segment(exact_end, length))
+
+    # Cutting at the matches' edges makes a copy of a text no longer than its base, so the base keeps being chosen.
+    edges = {stored, exact_end, prompt_length, length}
+    edges.update(part.start for part in call.prompt.parts)
+    edges.update(edge for match in call.matches.others for edge in (match.start, match.end))
+    literals = {(part.start, part.end): part.slot for part in call.prompt.parts if part.kind == "literal"}
+
+    def is_new(piece: tuple[int, int]) -> bool:
+        return not any(match.start <= piece[0] < match.end for match in call.matches.others)
+
+    # Later tokens first: without its beginning, the rest of a prefix can't be reached.
+    pieces = list(pairwise(sorted(edge for edge in edges if edge >= stored)))[::-1]
+    for start, end in sorted(pieces, key=is_new):
+        exact, slot = end <= exact_end, literals.get((start, end))
+        if exact or (is_new((start, end)) and (slot or end - start >= SHORTEST_RUN)):
+            yield from (Listing(kept, call.sequence, exact, slot) for kept in segment(start, end))

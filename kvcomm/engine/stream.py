@@ -1,0 +1,56 @@
+"""A reply, read while it is decoded."""
+
+import weakref
+from concurrent.futures import CancelledError
+from queue import SimpleQueue
+from typing import Self
+
+from kvcomm.engine.call import GenerateCall
+from kvcomm.engine.results import Reply
+from kvcomm.errors import Cancelled
+
+
+class Stream:
+    """Yields pieces of text that join to `result.text`. Closing it or dropping it cancels the call."""
+
+    def __init__(self, call: GenerateCall, owner: object) -> None:
+        pieces: SimpleQueue[str | None] = SimpleQueue()
+        self._pieces, self._future = pieces, call.future
+        self._owner = owner  # the engine must live as long as the stream
+        call.on_text = pieces.put
+        call.future.add_done_callback(lambda _: pieces.put(None))
+        weakref.finalize(self, call.future.cancel)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        try:
+            while (piece := self._pieces.get()) == "":
+                pass
+        except BaseException:
+            self.close()
+            raise
+        if piece is not None and not self._future.cancelled():
+            return piece
+        self._pieces.put(None)  # for a later `next`
+        if not self._future.cancelled():
+            self._future.result()
+        raise StopIteration
+
+    @property
+    def result(self) -> Reply:
+        """The whole reply. It waits for decoding to end."""
+        try:
+            return self._future.result()
+        except CancelledError:
+            raise Cancelled("the stream was closed before its reply ended") from None
+
+    def close(self) -> None:
+        self._future.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,133 @@
+"""The one thread that runs an engine's forward passes."""
+
+import threading
+from collections import Counter
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomm.engine.call import Call
+from kvcomm.engine.memory import Memory
+from kvcomm.engine.request import Request
+from kvcomm.engine.running import Running
+from kvcomm.errors import Cancelled, InvalidRequest
+from kvcomm.hf.executor import Executor
+
+
+class Worker:
+    """Takes turns: prefill one waiting call, then decode one token for every running call."""
+
+    def __init__(self, executor: Executor, memory: Memory) -> None:
+        self._executor, self._memory = executor, memory
+        self._waiting: SimpleQueue[tuple[Call[Any], Request] | None] = SimpleQueue()
+        self._running: list[Running] = []
+        self._changed = threading.Condition()  # guards the three below
+        self._unfinished = 0
+        self._totals: Counter[str] = Counter()
+        self.stopped = False
+        self._thread = threading.Thread(target=self._work, name="kvcomm-worker", daemon=True)
+        self._thread.start()
+
+    def submit(self, call: Call[Any], request: Request) -> None:
+        with self._changed:
+            self.check_usable()
+            self._unfinished += 1
+            self._waiting.put((call, request))
+
+    def check_usable(self) -> None:
+        if self.stopped:
+            raise InvalidRequest("the engine is closed")
+        if threading.current_thread() is self._thread:
+            raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
+
+    def drain(self) -> None:
+        with self._changed:
+            if not self.stopped:
+                self.check_usable()
+            self._changed.wait_for(lambda: not self._unfinished)
+
+    def totals(self) -> Counter[str]:
+        with self._changed:
+            return self._totals.copy()
+
+    def reset_totals(self) -> None:
+        with self._changed:
+            self._totals.clear()
+
+    def stop(self) -> None:
+        """Cancel every call, and wait for the pass under way."""
+        with self._changed:
+            self.stopped = True
+            self._waiting.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _work(self) -> None:
+        with torch.no_grad():
+            while not (self.stopped and not self._unfinished):
+                if not self._running or not self._waiting.empty():
+                    self._admit()
+                self._decode()
+
+    def _admit(self) -> None:
+        waiting = self._waiting.get()
+        if waiting is None or not self._is_wanted(waiting[0]):
+            return
+        try:
+            running = Running(*waiting, self._executor, self._memory)
+        except BaseException as error:
+            self._end(waiting[0], error)
+        else:
+            self._advance(running, running.first_logits)
+
+    def _decode(self) -> None:
+        batch = [running for running in self._running if self._is_wanted(running.call)]
+        self._running = []
+        outcomes = self._executor.step([each.sequence for each in batch], [each.next_token for each in batch])
+        for running, outcome in zip(batch, outcomes, strict=True):
+            if isinstance(outcome, BaseException):
+                self._end(running.call, outcome)
+            else:
+                self._advance(running, outcome)
+
+    def _advance(self, running: Running, logits: Tensor) -> None:
+        call = running.call
+        try:
+            if call.advance(self._executor, running.sequence, logits):
+                self._running.append(running)
+                return
+            # From here on the call can't be cancelled, so a cancelled one has staged nothing.
+            if call.future.set_running_or_notify_cancel():
+                result = running.finish()
+                self._count(running)
+                call.future.set_result(result)
+        except BaseException as error:
+            call.fail(error)
+        self._end(call)
+
+    def _is_wanted(self, call: Call[Any]) -> bool:
+        """End the call if it was cancelled or the engine closed."""
+        if not self.stopped and not call.future.cancelled():
+            return True
+        self._end(call, Cancelled("the engine was closed during the call"))
+        return False
+
+    def _count(self, running: Running) -> None:
+        report = running.report
+        with self._changed:
+            self._totals.update(
+                calls=1,
+                reusing_calls=int(report.reused_tokens > 0),
+                exact_tokens=report.exact_tokens,
+                reused_tokens=report.reused_tokens,
+                computed_tokens=report.computed_tokens,
+            )
+
+    def _end(self, call: Call[Any], error: BaseException | None = None) -> None:
+        if error:
+            call.fail(error)
+        with self._changed:
+            self._unfinished -= 1
+            self._changed.notify_all()

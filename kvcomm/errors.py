@@ -1,0 +1,31 @@
+"""The errors that kvcomm raises on purpose. Each message is one line that names the cause."""
+
+
+class KVCommError(Exception):
+    """The base of every error that kvcomm raises on purpose."""
+
+
+class ConfigError(KVCommError, ValueError):
+    """A setting, policy, template or team is wrong."""
+
+
+class InvalidRequest(KVCommError, ValueError):
+    """The input of a call is wrong."""
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """A prompt doesn't fit in the model's context."""
+
+
+class ModelError(KVCommError):
+    """A model can't be loaded, or can't do what was asked of it."""
+
+
+class Cancelled(KVCommError):
+    """A call was stopped before it had a result."""
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten another library's error so that it fits in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Everything that touches transformers: loading, the layout probe, forward passes and sampling."""

@@ -1,0 +1,104 @@
+"""Between our KV and the caches of transformers."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from kvcomm.errors import InvalidRequest
+from kvcomm.kv.layout import KV, KVLayout, LayerKV, TensorLayout
+
+__all__ = ["BufferCache", "DynamicCache", "cache_argument", "move_cache", "to_dynamic_cache"]
+
+
+def cache_argument(model: Any) -> str:
+    """The name under which `forward` takes its cache. It was renamed, and older releases ignore the new name."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+@dataclass
+class _Cursor:
+    """Where the pass under way writes."""
+
+    start: int = 0
+    end: int = 0
+    scattered: Tensor | None = None  # [queries], unless they are all of [start, end)
+
+
+class _BufferLayer(DynamicLayer):
+    def __init__(self, buffer: LayerKV, cursor: _Cursor) -> None:
+        super().__init__()
+        self._buffer, self._cursor = buffer, cursor
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self._write(self._buffer.keys, key_states), self._write(self._buffer.values, value_states)
+
+    def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
+        cursor = self._cursor
+        if cursor.scattered is None:
+            buffer.narrow(2, cursor.start, cursor.end - cursor.start).copy_(states)
+        else:
+            buffer.index_copy_(2, cursor.scattered.to(buffer.device), states)
+        return buffer.narrow(2, 0, cursor.end)
+
+    def get_seq_length(self) -> int:
+        return self._cursor.start
+
+
+class BufferCache(Cache):
+    """Lets the stock model write into a preallocated buffer, at any positions, and attend to it in place."""
+
+    def __init__(self, buffer: KV) -> None:
+        self._cursor = _Cursor()
+        super().__init__(layers=[_BufferLayer(layer, self._cursor) for layer in buffer.layers])
+
+    def aim(self, start: int, end: int, scattered: Tensor | None) -> None:
+        """The next pass writes [start, end), or only the `scattered` positions in it, and sees [0, end)."""
+        self._cursor.start, self._cursor.end, self._cursor.scattered = start, end, scattered
+
+
+def to_dynamic_cache(layers: Iterable[LayerKV]) -> DynamicCache:
+    """A copy that the stock model accepts."""
+    return DynamicCache(layers)
+
+
+@torch.no_grad()
+def move_cache(layout: KVLayout, cache: DynamicCache, offset: int, drop_num: int) -> DynamicCache:
+    """A new cache without the first `drop_num` tokens, and with the rest moved by `offset` positions."""
+    layers = _layers_of(layout, cache)
+    length = layers[0].keys.shape[2]
+    if not isinstance(offset, int):
+        raise InvalidRequest(f"offset must be a whole number, got {offset!r}")
+    if not isinstance(drop_num, int) or not 0 <= drop_num <= length:
+        raise InvalidRequest(f"drop_num must be a whole number from 0 to the cache's {length} tokens, got {drop_num!r}")
+
+    def move(tensor_layout: TensorLayout, tensor: Tensor) -> Tensor:
+        kept = tensor[:, :, drop_num:]
+        if tensor_layout.rotation is None:
+            return kept
+        return tensor_layout.rotation.shift(offset, kept.device)(kept, torch.empty_like(kept))
+
+    return to_dynamic_cache(
+        LayerKV(*map(move, layer.tensors, kv)) for layer, kv in zip(layout.layers, layers, strict=True)
+    )
+
+
+def _layers_of(layout: KVLayout, cache: Any) -> list[LayerKV]:
+    if not isinstance(cache, DynamicCache):
+        raise InvalidRequest(f"expected a DynamicCache, got {type(cache).__name__}")
+    held: list[Any] = cache.layers
+    if not held or any(layer.keys is None or layer.keys.dim() != 4 for layer in held):
+        raise InvalidRequest("the cache is empty")
+    layers = [LayerKV(layer.keys, layer.values) for layer in held]
+    shapes = [(tensor.shape[1], tensor.shape[3]) for layer in layers for tensor in layer]
+    if shapes != [(tensor.heads, tensor.size) for layer in layout.layers for tensor in layer.tensors]:
+        raise InvalidRequest("the cache is another model's: its layers or heads differ")
+    if any(layer.keys.shape[2] != cache.get_seq_length(index) for index, layer in enumerate(layers)):
+        raise InvalidRequest("the cache has dropped tokens outside a sliding window; fill a plain DynamicCache()")
+    return layers

@@ -1,0 +1,77 @@
+"""Writing stored KV into a call's buffer, corrected and rotated on the way."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvcomm.kv.layout import KV, KVHandle, KVLayout, LayerKV, TensorLayout
+from kvcomm.kv.rope import Rotation, Turn
+from kvcomm.kv.segment import Match
+
+Correction = Callable[[int, Tensor, Tensor], object]
+"""Called with a layer's index, keys and values, which it changes in place. They are un-rotated fp32 copies."""
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Take a match's KV from storage, through `correction` if there is one."""
+
+    match: Match
+    correction: Correction | None = None
+
+
+class Mover:
+    """Takes `length` tokens from one position to another. None stands for no position: un-rotated."""
+
+    def __init__(self, source: int | None, target: int | None, length: int) -> None:
+        self._source, self._target, self._length = source, target, length
+        self._turns: dict[tuple[Rotation, torch.device], Turn] = {}
+
+    def __call__(self, layout: TensorLayout, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """The result goes into `out`, or into a new fp32 tensor."""
+        if layout.rotation is None or self._source == self._target:
+            return tensor.to(torch.float32, copy=True) if out is None else out.copy_(tensor)
+        key = (layout.rotation, layout.device)
+        if key not in self._turns:
+            angles = self._angles(layout.rotation, self._target) - self._angles(layout.rotation, self._source)
+            self._turns[key] = layout.rotation.turn(angles, layout.device)
+        return self._turns[key](tensor, out)
+
+    def _angles(self, rotation: Rotation, start: int | None) -> Tensor:
+        return torch.zeros(()) if start is None else rotation.angles(start, self._length)
+
+
+class Unrotated:
+    """Some tokens of stored KV, read a layer at a time as fp32 copies that don't depend on position."""
+
+    def __init__(self, layout: KVLayout, source: KVHandle, offset: int, position: int, length: int) -> None:
+        self._layout, self._source, self._offset, self._length = layout, source, offset, length
+        self._mover = Mover(position, None, length)
+
+    @classmethod
+    def base(cls, layout: KVLayout, match: Match) -> "Unrotated":
+        segment = match._segment
+        return cls(layout, segment.kv, match._offset, segment.start + match._offset, len(match))
+
+    def __getitem__(self, layer: int) -> LayerKV:
+        stored = self._source.read(layer, self._offset, self._length)
+        return LayerKV(*map(self._mover, self._layout.layers[layer].tensors, stored))
+
+
+def assemble(layout: KVLayout, buffer: KV, reused: Iterable[Reuse]) -> None:
+    """Write each match's KV where the match stands in the prompt."""
+    for reuse in reused:
+        match, segment = reuse.match, reuse.match._segment
+        base = Unrotated.base(layout, match)
+        mover = Mover(None if reuse.correction else segment.start + match._offset, match.start, len(match))
+        for index, layer in enumerate(layout.layers):
+            if reuse.correction:
+                kv = base[index]
+                reuse.correction(index, *kv)
+            else:
+                kv = segment.kv.read(index, match._offset, len(match))
+            target = buffer.read(index, match.start, len(match))
+            mover(layer.keys, kv.keys, out=target.keys)
+            mover(layer.values, kv.values, out=target.values)

@@ -1,0 +1,103 @@
+"""The one tensor layout: for each layer, keys and values of [1, kv_heads, tokens, size], as in transformers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from kvcomm.kv.rope import Rotation
+
+_TENSOR_OVERHEAD = 512  # bytes of bookkeeping that torch and Python keep for a view
+
+
+class LayerKV(NamedTuple):
+    keys: Tensor
+    values: Tensor
+
+
+class KVHandle(Protocol):
+    """KV that is read a layer at a time, wherever it is kept."""
+
+    def read(self, layer: int, start: int, length: int) -> LayerKV:
+        """The tokens [start, start + length) of a layer, on that layer's device. The caller must not write to them."""
+
+
+@dataclass(frozen=True, eq=False)
+class KV:
+    """KV in the model's own memory."""
+
+    layers: Sequence[LayerKV]
+
+    def read(self, layer: int, start: int, length: int) -> LayerKV:
+        keys, values = self.layers[layer]
+        return LayerKV(keys.narrow(2, start, length), values.narrow(2, start, length))
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    heads: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+    rotation: Rotation | None  # None: it doesn't depend on position
+
+
+@dataclass(frozen=True)
+class LayerLayout:
+    keys: TensorLayout
+    values: TensorLayout  # rotates under latent attention, which keeps the rotary part there
+    window: int | None  # how many tokens a query sees, itself included
+
+    @property
+    def tensors(self) -> tuple[TensorLayout, TensorLayout]:
+        return self.keys, self.values
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    layers: tuple[LayerLayout, ...]
+    movable: bool  # whether the rotations account for all that position does to the KV
+
+    @cached_property
+    def _tensors(self) -> list[TensorLayout]:
+        return [tensor for layer in self.layers for tensor in layer.tensors]
+
+    @cached_property
+    def bytes_per_token(self) -> int:
+        return sum(tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in self._tensors)
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {tensor.device for tensor in self._tensors}
+
+    def nbytes(self, tokens: int) -> int:
+        """What `allocate(tokens)` costs."""
+        return tokens * self.bytes_per_token + len(self._tensors) * _TENSOR_OVERHEAD
+
+    def allocate(self, tokens: int) -> KV:
+        """Room for `tokens` tokens, not initialised, in one allocation for each device and dtype."""
+        sizes = defaultdict(list)
+        for tensor in self._tensors:
+            sizes[tensor.device, tensor.dtype].append(tensor.heads * tokens * tensor.size)
+        pieces = {
+            (device, dtype): iter(torch.empty(sum(counts), device=device, dtype=dtype).split(counts))
+            for (device, dtype), counts in sizes.items()
+        }
+
+        def take(tensor: TensorLayout) -> Tensor:
+            piece: Tensor = next(pieces[tensor.device, tensor.dtype])
+            return piece.view(1, tensor.heads, tokens, tensor.size)
+
+        return KV([LayerKV(take(layer.keys), take(layer.values)) for layer in self.layers])
+
+    def copy(self, source: KVHandle, start: int, length: int) -> KV:
+        """A copy of some tokens that keeps nothing else of `source` alive."""
+        copied = self.allocate(length)
+        for index, layer in enumerate(copied.layers):
+            for target, tensor in zip(layer, source.read(index, start, length), strict=True):
+                target.copy_(tensor)
+        return copied

@@ -1,0 +1,49 @@
+"""Stored KV, and the places in a prompt where it could serve."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal
+
+from kvcomm.kv.layout import KVHandle
+from kvcomm.prompt.tokens import Tokens
+
+MatchKind = Literal[
+    "prefix",  # the same tokens after the same tokens, computed exactly
+    "run",  # the same tokens in another context
+    "literal",  # a template's text after a placeholder, from an earlier call of the same agent
+    "conversation",  # the agent's own earlier prompt and reply, computed with reuse
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A run of tokens with the KV that it had where it was computed. It never changes."""
+
+    tokens: Tokens
+    start: int  # the position of its first token there, which its keys are rotated for
+    kv: KVHandle
+    nbytes: int
+    salt: str
+    producer: str
+    origin: Literal["prompt", "reply"]
+    serial: int = field(default_factory=count().__next__)  # lower is older
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """The prompt's tokens [start, end) have stored KV."""
+
+    start: int
+    end: int
+    kind: MatchKind
+    slot: str  # the placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from
+    _segment: Segment = field(repr=False)
+    _offset: int = field(repr=False)  # the index in the segment of the token at `start`
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def producer(self) -> str:
+        """The agent that computed the KV."""
+        return self._segment.producer

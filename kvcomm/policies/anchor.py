@@ -1,0 +1,126 @@
+"""KVCOMM (Ye et al., arXiv 2510.12872): correct a segment as similar ones were seen to change on its route."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import log2
+
+import torch
+from torch import Tensor
+
+from kvcomm.anchors.observation import Observation, Signature, observe
+from kvcomm.anchors.pool import AddAnchor, CountUse
+from kvcomm.errors import ConfigError
+from kvcomm.kv.assembly import Reuse
+from kvcomm.kv.layout import KV, KVHandle
+from kvcomm.kv.segment import Match
+from kvcomm.policies.base import Context, Plan, Policy
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    """What the anchors say of a run that passed the gate."""
+
+    weights: dict[Observation, float]
+    nearest: Observation
+
+
+@dataclass(frozen=True)
+class Anchor(Policy):
+    """Reuses a call's matches if every run passes the entropy gate. Otherwise the call is exact, and yields anchors.
+
+    `threshold` is the highest entropy of the anchors' weights that passes, as a share of the highest possible:
+    1 opens the gate. A route keeps `max_anchors`; when full, it drops the least used of its `window` oldest.
+    """
+
+    threshold: float = 0.3
+    max_anchors: int = 20
+    window: int = 5
+
+    def __post_init__(self) -> None:
+        if type(self.threshold) is bool or not isinstance(self.threshold, int | float) or not 0 <= self.threshold <= 1:
+            raise ConfigError(f"threshold must be a number from 0 to 1, got {self.threshold!r}")
+        for name, least in (("max_anchors", 2), ("window", 1)):
+            if type(value := getattr(self, name)) is not int or value < least:
+                raise ConfigError(f"{name} must be a whole number from {least} up, got {value!r}")
+
+    def plan(self, context: Context) -> Plan:
+        verdicts = {run: self._gate(context, run) for run in context.matches if run.kind == "run"}
+        passed = {run: verdict for run, verdict in verdicts.items() if isinstance(verdict, _Estimate)}
+        failed = {run: verdict for run, verdict in verdicts.items() if isinstance(verdict, str)}
+        if failed:
+            return Plan(
+                reason="another segment of this call failed the gate",
+                reasons=failed,
+                _learn=partial(self._learn, context, list(failed)),
+            )
+        reuse = [Reuse(match) for match in context.matches if match.kind == "conversation"]
+        for run, estimate in passed.items():
+            reuse += _corrected(context, run, estimate.weights)
+        uses = [CountUse(context._route(run), estimate.nearest.signature.source) for run, estimate in passed.items()]
+        return Plan(reuse=reuse, reason="no anchor has seen this text after its placeholder", _updates=uses)
+
+    def _gate(self, context: Context, run: Match) -> _Estimate | str:
+        """The anchors' weights, or why they can't be trusted."""
+        anchors = [anchor for anchor in context._anchors(context._route(run)) if len(anchor) >= len(run)]
+        for anchor in anchors:
+            # Text that recurs, such as a standing instruction, would otherwise wait for a second anchor for ever.
+            if anchor.signature.source == Signature.source_of(run):
+                return _Estimate({anchor: 1.0}, anchor)
+        if len(anchors) < 2:
+            return f"its route has {len(anchors)} of the 2 anchors needed that are at least as long"
+        signature = Signature.of(context._layout, run)
+        distances = signature.distances([anchor.signature for anchor in anchors])
+        entropy = float(torch.special.entr(torch.softmax(-distances, 0)).sum()) * log2(torch.e)
+        limit = self.threshold * log2(len(anchors))
+        if not entropy <= limit + 1e-9:  # also when it isn't a number
+            return f"the entropy of its anchors' weights is {entropy:.2f} bits, above the gate's {limit:.2f}"
+        weights = _weights(distances, signature)
+        return _Estimate(dict(zip(anchors, weights.tolist(), strict=True)), anchors[int(distances.argmin())])
+
+    def _learn(self, context: Context, runs: list[Match], truth: KVHandle) -> Iterator[AddAnchor]:
+        for run in runs:
+            literal = _literal_after(context, run)
+            anchor = observe(context._layout, truth, run, literal, context.tokens[literal].tobytes())
+            yield AddAnchor(context._route(run), anchor, self.max_anchors, self.window)
+
+
+def _weights(distances: Tensor, signature: Signature) -> Tensor:
+    return torch.softmax(-distances, 0)
+
+
+def _literal_after(context: Context, run: Match) -> range:
+    """The template's text after the slot that `run` is the last run of. Empty if there is none."""
+    for slot, literal in zip(context._parts, context._parts[1:], strict=False):
+        if slot.start <= run.start < slot.end and slot.kind == "slot" and literal.kind == "literal":
+            last = not any(run.end <= other.start < slot.end for other in context.matches)
+            return range(literal.start, literal.end if last else literal.start)
+    return range(0)
+
+
+def _corrected(context: Context, run: Match, weights: dict[Observation, float]) -> Iterator[Reuse]:
+    yield Reuse(run, partial(_add_changes, {anchor.change: weight for anchor, weight in weights.items()}))
+    span = _literal_after(context, run)
+    tokens = context.tokens[span].tobytes()
+    seen = {
+        anchor.literal: weight
+        for anchor, weight in weights.items()
+        if anchor.literal and anchor.literal_tokens == tokens
+    }
+    for match in context.matches:
+        if match.start in span and (total := sum(seen.values())):
+            yield Reuse(match, partial(_blend, {kv: weight / total for kv, weight in seen.items()}))
+
+
+def _add_changes(changes: dict[KV, float], layer: int, keys: Tensor, values: Tensor) -> None:
+    if layer == 0:  # its KV depends on the token alone
+        return
+    for change, weight in changes.items():
+        aligned = change.read(layer, 0, keys.shape[2])
+        keys.add_(aligned.keys, alpha=weight)
+        values.add_(aligned.values, alpha=weight)
+
+
+def _blend(truths: dict[KV, float], layer: int, keys: Tensor, values: Tensor) -> None:
+    if layer > 0:
+        _add_changes(truths, layer, keys.zero_(), values.zero_())

@@ -1,0 +1,15 @@
+"""No reuse: the reference that other policies are measured against."""
+
+from dataclasses import dataclass
+
+from kvcomm.policies.base import Context, Plan, Policy
+
+
+@dataclass(frozen=True)
+class Dense(Policy):
+    """Computes every token, as the stock model does."""
+
+    moves_kv = False
+
+    def plan(self, context: Context) -> Plan:
+        return Plan(exact_tokens=0, reason="the dense policy computes everything")

@@ -1,0 +1,15 @@
+"""Prefix caching, as in RadixAttention (Zheng et al., arXiv 2312.07104)."""
+
+from dataclasses import dataclass
+
+from kvcomm.policies.base import Context, Plan, Policy
+
+
+@dataclass(frozen=True)
+class Prefix(Policy):
+    """Takes the longest exact prefix and computes the rest. Replies are the stock model's."""
+
+    moves_kv = False
+
+    def plan(self, context: Context) -> Plan:
+        return Plan(reason="the prefix policy takes only exact prefixes")

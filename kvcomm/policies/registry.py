@@ -1,0 +1,43 @@
+"""Policies by name."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from kvcomm.config import fold_keys
+from kvcomm.errors import ConfigError
+from kvcomm.policies.anchor import Anchor
+from kvcomm.policies.base import Policy
+from kvcomm.policies.dense import Dense
+from kvcomm.policies.prefix import Prefix
+from kvcomm.policies.rotate import Rotate
+
+POLICIES: dict[str, Any] = {"dense": Dense, "prefix": Prefix, "rotate": Rotate, "anchor": Anchor}
+DEFAULT = "anchor"
+
+PolicySpec = Policy | str | Mapping[str, Any]
+
+
+def settings_of(name: object) -> list[str]:
+    """The settings that the policy called `name` takes."""
+    return [field.name for field in fields(_named(name))]
+
+
+def resolve_policy(spec: PolicySpec) -> Policy:
+    """From an object, a name, or a mapping such as {"name": "anchor", "threshold": 0.5}."""
+    if isinstance(spec, Policy):
+        return spec
+    settings = fold_keys(spec) if isinstance(spec, Mapping) else {"name": spec}
+    name = settings.pop("name", DEFAULT)
+    known = settings_of(name)
+    for key in settings:
+        if key not in known:
+            raise ConfigError(f"the {name} policy has no setting {key!r}; it has {', '.join(known) or 'none'}")
+    policy: Policy = _named(name)(**settings)
+    return policy
+
+
+def _named(name: object) -> Any:
+    if not isinstance(name, str) or name.strip().lower() not in POLICIES:
+        raise ConfigError(f"unknown policy {name!r:.60}; choose from {', '.join(POLICIES)}")
+    return POLICIES[name.strip().lower()]

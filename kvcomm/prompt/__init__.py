@@ -1,0 +1,1 @@
+"""Messages, templates, tokens, and the indexes that find stored tokens again. No tensors."""

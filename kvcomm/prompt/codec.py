@@ -1,0 +1,128 @@
+"""From messages to the tokens that `apply_chat_template` gives, and from a reply's text to its tokens."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from kvcomm.errors import ContextLengthExceeded, InvalidRequest, ModelError, first_line
+from kvcomm.prompt.messages import Messages, check_messages, default_agent
+from kvcomm.prompt.parts import find_parts
+from kvcomm.prompt.tokens import Prompt, Tokens
+
+_Offsets = list[tuple[int, int]]
+
+
+class ChatCodec:
+    """Tokenises whole chats as the stock tokenizer does, except that control-token text in a message stays text."""
+
+    def __init__(self, tokenizer: Any, context_length: int) -> None:
+        if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+            raise ModelError(f"kvcomm needs a fast tokenizer, which knows offsets; got {type(tokenizer).__name__}")
+        if not tokenizer.chat_template:
+            raise ModelError("the tokenizer has no chat template: use a chat model, or set tokenizer.chat_template")
+        self._tokenizer = tokenizer
+        self._context_length = context_length
+        # A copy, because transformers leaves truncation and padding set on the original, from any thread.
+        self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.post_processor = None  # it adds no tokens to a chat, but may trim spaces from offsets
+        added = self.backend.get_added_tokens_decoder()
+        self._controls = {token_id: token.content for token_id, token in added.items() if token.special}
+        self._control_text = re.compile("|".join(map(re.escape, self._controls.values())) or "(?!)")
+        self._mark = uuid4().hex
+        self._most_characters = context_length * max(map(len, self.backend.get_vocab()))
+
+    def encode_chat(self, messages: Messages, tools: Sequence[Any] | None = None, agent: str | None = None) -> Prompt:
+        """Tokenise `messages`, with the opening of the assistant's reply after them."""
+        checked = check_messages(messages)
+        self._check_characters(sum(len(message["content"]) for message in checked), "prompt")
+        pieces = self._render(checked, tools).split(self._mark)
+        text = "".join(pieces)
+        ids, offsets = self._spell_out(text, list(accumulate(map(len, pieces[:-1]))))
+        self.check_fits(len(ids), "the prompt is")
+        parts = find_parts(checked, text, offsets)
+        return Prompt(np.array(ids, dtype=np.int64), parts, agent or default_agent(checked))
+
+    def encode_text(self, text: str) -> Tokens:
+        """Tokenise a reply."""
+        if not isinstance(text, str):
+            raise InvalidRequest(f"the reply must be a string, not {type(text).__name__}")
+        self._check_characters(len(text), "reply")
+        ids, _ = self._spell_out(text, [found.start() + 1 for found in self._control_text.finditer(text)])
+        return np.array(ids, dtype=np.int64)
+
+    def check_fits(self, tokens: int, what: str) -> None:
+        if tokens > self._context_length:
+            raise ContextLengthExceeded(
+                f"{what} {tokens:,} tokens, longer than the model's context of {self._context_length:,}"
+            )
+
+    def _check_characters(self, characters: int, what: str) -> None:
+        """Refuse at once what couldn't fit even if it were made of the vocabulary's longest token."""
+        if characters > self._most_characters:
+            raise ContextLengthExceeded(
+                f"the {what} is {characters:,} characters, "
+                f"longer than the model's context of {self._context_length:,} tokens"
+            )
+
+    def _render(self, messages: Messages, tools: Sequence[Any] | None) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                self._marked(messages), tools=self._marked(tools), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a chat template is the model's own program, and may raise anything
+            raise InvalidRequest(f"the model's chat template refused the messages: {first_line(error)}") from error
+        if not text:
+            raise InvalidRequest("the model's chat template made an empty prompt of the messages")
+        return text
+
+    def _marked(self, value: Any) -> Any:
+        """Put a mark inside the caller's control-token text, to tell it from the chat template's own."""
+        if isinstance(value, str):
+            return self._control_text.sub(lambda found: found[0][0] + self._mark + found[0][1:], str(value))
+        if isinstance(value, Mapping):
+            return {self._marked(key): self._marked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._marked(item) for item in value]
+        return value
+
+    def _spell_out(self, text: str, marks: list[int]) -> tuple[list[int], _Offsets]:
+        """Tokenise `text` whole, then replace each control token that has one of `marks` in it by ordinary tokens."""
+        encoding = _encode(self.backend, text)
+        ids, offsets = encoding.ids, encoding.offsets
+        marked = {bisect_right(offsets, mark - 1, key=lambda offset: offset[1]) for mark in marks}
+        for index in sorted(marked, reverse=True):
+            if ids[index] not in self._controls:
+                continue
+            start, end = offsets[index]
+            # The newline takes the space that some tokenizers put before a text's first word.
+            spelled = _encode(self._plain_backend, "\n" + text[start:end])
+            skip = bisect_right(spelled.offsets, 1, key=lambda offset: offset[1])
+            if ids[index] in spelled.ids:
+                raise InvalidRequest(f"this tokenizer can't write {self._controls[ids[index]]!r} as ordinary text")
+            ids[index : index + 1] = spelled.ids[skip:]
+            offsets[index : index + 1] = [(start + a - 1, start + b - 1) for a, b in spelled.offsets[skip:]]
+        return ids, offsets
+
+    @cached_property
+    def _plain_backend(self) -> Tokenizer:
+        plain = Tokenizer.from_str(self.backend.to_str())
+        plain.encode_special_tokens = True
+        return plain
+
+
+def _encode(backend: Tokenizer, text: str) -> Encoding:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"the text holds {text[error.start]!r}, which isn't a Unicode character") from None
+    encoding: Encoding = backend.encode(text, add_special_tokens=False)
+    return encoding

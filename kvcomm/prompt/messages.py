@@ -1,0 +1,49 @@
+"""Checking chat messages, and naming the agent that sends them."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvcomm.errors import InvalidRequest
+from kvcomm.prompt.template import FilledText
+
+Messages = Sequence[Mapping[str, Any]]
+
+_ROLE = re.compile(r"[\w-]+")
+
+
+def check_messages(messages: Messages) -> list[dict[str, Any]]:
+    """Return a copy in which every message has a role and a string as its content."""
+    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
+        raise InvalidRequest(f"messages must be a list of role and content dicts, not {type(messages).__name__}")
+    checked = [_check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if not any(message["content"].strip() or message.get("tool_calls") for message in checked):
+        raise InvalidRequest("messages are empty: give at least one message with text")
+    return checked
+
+
+def _check_message(message: object, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise InvalidRequest(f"{where} must be a dict with a role and content, not {type(message).__name__}")
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or not _ROLE.fullmatch(role):
+        raise InvalidRequest(f"{where} needs a one-word role such as 'user', got {role!r:.60}")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise InvalidRequest(f"{where} has a content part that isn't text")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InvalidRequest(f"{where} needs a string as its content, not {type(content).__name__}")
+    return {**message, "content": content}
+
+
+def default_agent(messages: Messages) -> str:
+    """An agent without a name is known by its system message."""
+    if messages[0]["role"] != "system":
+        return "agent"
+    system = messages[0]["content"]
+    text = system.source if isinstance(system, FilledText) else system
+    return "agent-" + hashlib.sha256(text.encode()).hexdigest()[:12]
