@@ -1,6 +1,6 @@
 """Engine settings, and the rules that every kvcomm settings file follows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -27,7 +27,7 @@ class Settings(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _fold_keys(cls, settings: Any) -> Any:
-        return fold_keys(settings) if isinstance(settings, Mapping) else settings
+        return fold_keys(settings.items()) if isinstance(settings, Mapping) else settings
 
     @classmethod
     def _explain(cls, error: pydantic.ValidationError) -> str:
@@ -51,7 +51,7 @@ class Settings(pydantic.BaseModel):
             settings = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
             if not isinstance(settings, Mapping | None):
                 raise ConfigError("expected lines of `key: value`")
-            settings = fold_keys(settings or {})
+            settings = fold_keys((settings or {}).items())
             version = settings.pop("version", FORMAT_VERSION)
             if str(version) != str(FORMAT_VERSION):
                 raise ConfigError(f"format version {version!r} is unknown; this kvcomm reads version {FORMAT_VERSION}")
@@ -75,10 +75,10 @@ class KVCommConfig(Settings):
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
 
 
-def fold_keys(settings: Mapping[Any, Any]) -> dict[str, Any]:
+def fold_keys(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Put keys in lower case, refusing two that then become one."""
     folded: dict[str, Any] = {}
-    for key, value in settings.items():
+    for key, value in items:
         name = str(key).strip().lower()
         if name in folded:
             raise ConfigError(f"the key {name!r} is given twice")

@@ -10,12 +10,13 @@ from loguru import logger
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
-from kvcomm.engine.memory import Memory, Usage, free_memory
+from kvcomm.engine.memory import Memory, Usage
 from kvcomm.engine.request import Request, check_uid
 from kvcomm.engine.worker import Worker
 from kvcomm.errors import ConfigError, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
+from kvcomm.kv.layout import free_memory
 
 
 class Stats(Usage):

@@ -5,9 +5,6 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TypedDict
 
-import psutil
-import torch
-
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.anchors.pool import AnchorPool, Update
 from kvcomm.engine.request import Request
@@ -194,9 +191,3 @@ class Memory:
             del owner._staged[entry]
         if isinstance(entry, Segment):
             self._catalog.remove(entry)
-
-
-def free_memory(devices: Iterable[torch.device]) -> int:
-    """The bytes that are free on `devices`. Any but a CUDA device is taken to share the host's memory."""
-    cuda = [device for device in devices if device.type == "cuda"]
-    return sum(torch.cuda.mem_get_info(device)[0] for device in cuda) if cuda else psutil.virtual_memory().available

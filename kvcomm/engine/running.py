@@ -1,17 +1,20 @@
 """The life of a call on the worker: match, plan, prefill, and after the reply, stage."""
 
+from collections.abc import Iterable
 from itertools import chain
 from time import perf_counter
 from typing import Any
 
 from loguru import logger
 
+from kvcomm.anchors.pool import Update
 from kvcomm.engine.call import Call, Timing
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.request import Request
 from kvcomm.engine.schedule import schedule
 from kvcomm.engine.staging import Finished, cut
 from kvcomm.hf.executor import Executor
+from kvcomm.kv.catalog import Listing
 from kvcomm.policies.base import Context
 
 
@@ -65,5 +68,6 @@ class Running:
         stored = prefix[-1].end if prefix else 0
         segments = cut(self._executor.layout, finished, stored, memory.limit)
         keep = [*self._matches.others, *reversed(prefix)]
-        for item in chain(self._plan._updates, learned, segments):
+        items: Iterable[Listing | Update] = chain(self._plan._updates, learned, segments)
+        for item in items:
             memory.stage(self._request, item, keep)

@@ -32,7 +32,7 @@ class _Cursor:
 
 class _BufferLayer(DynamicLayer):
     def __init__(self, buffer: LayerKV, cursor: _Cursor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._buffer, self._cursor = buffer, cursor
         self.is_initialized = True
 

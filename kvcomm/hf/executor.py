@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,8 @@ class Executor:
         sequence.cache.aim(start, end, position_ids[0] if scattered else None)
         # A whole prompt and a single token need no mask, and take the same kernels as in stock generation.
         partial = scattered or (start > 0 and len(positions) > 1 and self._attention.tiled)
-        with self._attention.for_pass(positions, position_ids) if partial else nullcontext({}) as arguments:
+        with ExitStack() as stack:
+            arguments = stack.enter_context(self._attention.for_pass(positions, position_ids)) if partial else {}
             output = self.model(
                 input_ids=torch.tensor(tokens, device=self._device)[None],
                 position_ids=position_ids,

@@ -17,7 +17,7 @@ _NO_STATED_LIMIT = 1 << 20
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Where a model comes from. Its config and tokenizer load in a moment, so input can be checked before the weights."""
+    """Where a model comes from. Its config and tokenizer load fast, so input can be checked before the weights."""
 
     name: str
     revision: str | None = None

@@ -1,11 +1,12 @@
 """The one tensor layout: for each layer, keys and values of [1, kv_heads, tokens, size], as in transformers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -101,3 +102,9 @@ class KVLayout:
             for target, tensor in zip(layer, source.read(index, start, length), strict=True):
                 target.copy_(tensor)
         return copied
+
+
+def free_memory(devices: Iterable[torch.device]) -> int:
+    """The bytes that are free on `devices`. Any but a CUDA device is taken to share the host's memory."""
+    cuda = [device for device in devices if device.type == "cuda"]
+    return sum(torch.cuda.mem_get_info(device)[0] for device in cuda) if cuda else psutil.virtual_memory().available

@@ -16,13 +16,10 @@ from kvcomm.kv.layout import KV, KVHandle
 from kvcomm.kv.segment import Match
 from kvcomm.policies.base import Context, Plan, Policy
 
+_Weights = dict[Observation, float]
 
-@dataclass(frozen=True)
-class _Estimate:
-    """What the anchors say of a run that passed the gate."""
-
-    weights: dict[Observation, float]
-    nearest: Observation
+# Each anchor in a blend costs a pass over its memory. One with less than this share of the top weight is left out.
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Anchor(Policy):
 
     def plan(self, context: Context) -> Plan:
         verdicts = {run: self._gate(context, run) for run in context.matches if run.kind == "run"}
-        passed = {run: verdict for run, verdict in verdicts.items() if isinstance(verdict, _Estimate)}
+        passed = {run: verdict for run, verdict in verdicts.items() if isinstance(verdict, dict)}
         failed = {run: verdict for run, verdict in verdicts.items() if isinstance(verdict, str)}
         if failed:
             return Plan(
@@ -55,38 +52,36 @@ class Anchor(Policy):
                 _learn=partial(self._learn, context, list(failed)),
             )
         reuse = [Reuse(match) for match in context.matches if match.kind == "conversation"]
-        for run, estimate in passed.items():
-            reuse += _corrected(context, run, estimate.weights)
-        uses = [CountUse(context._route(run), estimate.nearest.signature.source) for run, estimate in passed.items()]
+        uses = []
+        for run, weights in passed.items():
+            reuse += _corrected(context, run, weights)
+            uses.append(CountUse(context._route(run), max(weights, key=weights.__getitem__).signature.source))
         return Plan(reuse=reuse, reason="no anchor has seen this text after its placeholder", _updates=uses)
 
-    def _gate(self, context: Context, run: Match) -> _Estimate | str:
+    def _gate(self, context: Context, run: Match) -> _Weights | str:
         """The anchors' weights, or why they can't be trusted."""
         anchors = [anchor for anchor in context._anchors(context._route(run)) if len(anchor) >= len(run)]
         for anchor in anchors:
             # Text that recurs, such as a standing instruction, would otherwise wait for a second anchor for ever.
             if anchor.signature.source == Signature.source_of(run):
-                return _Estimate({anchor: 1.0}, anchor)
+                return {anchor: 1.0}
         if len(anchors) < 2:
             return f"its route has {len(anchors)} of the 2 anchors needed that are at least as long"
-        signature = Signature.of(context._layout, run)
-        distances = signature.distances([anchor.signature for anchor in anchors])
-        entropy = float(torch.special.entr(torch.softmax(-distances, 0)).sum()) * log2(torch.e)
+        distances = Signature.of(context._layout, run).distances([anchor.signature for anchor in anchors])
+        weights = torch.softmax(-distances, 0)
+        entropy = float(torch.special.entr(weights).sum()) * log2(torch.e)
         limit = self.threshold * log2(len(anchors))
         if not entropy <= limit + 1e-9:  # also when it isn't a number
             return f"the entropy of its anchors' weights is {entropy:.2f} bits, above the gate's {limit:.2f}"
-        weights = _weights(distances, signature)
-        return _Estimate(dict(zip(anchors, weights.tolist(), strict=True)), anchors[int(distances.argmin())])
+        weights[weights < _NEGLIGIBLE * weights.max()] = 0
+        shares = (weights / weights.sum()).tolist()
+        return {anchor: share for anchor, share in zip(anchors, shares, strict=True) if share}
 
     def _learn(self, context: Context, runs: list[Match], truth: KVHandle) -> Iterator[AddAnchor]:
         for run in runs:
             literal = _literal_after(context, run)
             anchor = observe(context._layout, truth, run, literal, context.tokens[literal].tobytes())
             yield AddAnchor(context._route(run), anchor, self.max_anchors, self.window)
-
-
-def _weights(distances: Tensor, signature: Signature) -> Tensor:
-    return torch.softmax(-distances, 0)
 
 
 def _literal_after(context: Context, run: Match) -> range:
@@ -98,7 +93,7 @@ def _literal_after(context: Context, run: Match) -> range:
     return range(0)
 
 
-def _corrected(context: Context, run: Match, weights: dict[Observation, float]) -> Iterator[Reuse]:
+def _corrected(context: Context, run: Match, weights: _Weights) -> Iterator[Reuse]:
     yield Reuse(run, partial(_add_changes, {anchor.change: weight for anchor, weight in weights.items()}))
     span = _literal_after(context, run)
     tokens = context.tokens[span].tobytes()

@@ -27,7 +27,7 @@ def resolve_policy(spec: PolicySpec) -> Policy:
     """From an object, a name, or a mapping such as {"name": "anchor", "threshold": 0.5}."""
     if isinstance(spec, Policy):
         return spec
-    settings = fold_keys(spec) if isinstance(spec, Mapping) else {"name": spec}
+    settings = fold_keys(spec.items()) if isinstance(spec, Mapping) else {"name": spec}
     name = settings.pop("name", DEFAULT)
     known = settings_of(name)
     for key in settings:

@@ -1,0 +1,1 @@
+"""Benchmarks. They time the calls that users make."""

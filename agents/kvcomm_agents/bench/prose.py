@@ -1,0 +1,56 @@
+"""Natural text for benchmarks, handed out once, in passages of a given number of tokens."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from kvcomm import InvalidRequest
+from kvcomm.prompt.codec import ChatCodec
+
+_SHINGLE = 6  # words
+_CHARACTERS_PER_TOKEN = 16  # more than prose has under any tokenizer
+
+
+def read_prose(path: Path | None) -> str:
+    """A file's text or, by default, the prose of the language reference that every Python carries.
+
+    A sentence that repeats six words of an earlier one is left out, so that nothing is reused by accident.
+    """
+    try:
+        paragraphs = [path.read_text(encoding="utf-8-sig")] if path else list(_python_reference())
+    except OSError as error:
+        raise InvalidRequest(f"can't read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"{path} isn't UTF-8 text; save it as UTF-8") from None
+    seen: set[tuple[str, ...]] = set()
+    kept: list[str] = []
+    for sentence in (sentence for paragraph in paragraphs for sentence in re.split(r"(?<=[.!?])\s", paragraph)):
+        words = sentence.split()
+        shingles = {tuple(words[at : at + _SHINGLE]) for at in range(max(1, len(words) - _SHINGLE + 1))}
+        if seen.isdisjoint(shingles):
+            seen |= shingles
+            kept += words
+    return " ".join(kept)
+
+
+def _python_reference() -> Iterator[str]:
+    for topic in topics.values():
+        for paragraph in re.split(r"\n\s*\n", topic):
+            words = "".join(paragraph.split())
+            if len(words) > 30 and sum(map(str.isalpha, words)) > 0.8 * len(words):  # not code, a table or a rule
+                yield paragraph
+
+
+class Passages:
+    def __init__(self, text: str, codec: ChatCodec) -> None:
+        self._text, self._codec = text, codec
+
+    def take(self, tokens: int) -> str:
+        window = self._text[: (tokens + 1) * _CHARACTERS_PER_TOKEN]
+        offsets = self._codec.backend.encode(window, add_special_tokens=False).offsets
+        if len(offsets) < tokens:
+            raise InvalidRequest("the text runs out; give smaller sizes, fewer --requests, or a longer --text")
+        end = offsets[tokens - 1][1]
+        passage, self._text = self._text[:end], self._text[end:].lstrip()
+        return passage

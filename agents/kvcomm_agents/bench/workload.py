@@ -1,0 +1,64 @@
+"""The KVCOMM paper's speed setting: fully connected agents, each reading the input and all earlier replies."""
+
+from dataclasses import dataclass
+
+from kvcomm import Template
+from kvcomm.prompt.codec import ChatCodec
+from kvcomm_agents.bench.prose import Passages
+
+MOST_SEED_REQUESTS = 5
+
+
+@dataclass(frozen=True)
+class Sizes:
+    agents: int
+    system_tokens: int
+    input_tokens: int
+    reply_tokens: int
+    requests: int  # that are measured
+
+
+@dataclass(frozen=True)
+class Turn:
+    agent: str
+    messages: list[dict[str, str]]
+    reply: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Lists of turns, one list to a request. Only the system prompts are in more than one request."""
+
+    empty: list[Turn]  # without input or replies: it puts the system prompts in the cache
+    seeds: list[list[Turn]]
+    measured: list[list[Turn]]
+
+    @classmethod
+    def build(cls, sizes: Sizes, text: str, codec: ChatCodec) -> "Workload":
+        codec.check_fits(
+            sizes.system_tokens + sizes.input_tokens + sizes.agents * sizes.reply_tokens,
+            "the last agent's prompt and reply are over",
+        )
+        passages = Passages(text, codec)
+        names = [str(number) for number in range(1, sizes.agents + 1)]
+        systems = [passages.take(sizes.system_tokens).replace("{", "(").replace("}", ")") for _ in names]
+        templates = [Template(system=system, user=_user_text(names[:index])) for index, system in enumerate(systems)]
+
+        def request(question: str, replies: list[str]) -> list[Turn]:
+            values = {f"agent_{name}_current": reply for name, reply in zip(names, replies, strict=True)}
+            messages = [template.fill(user_question=question, **values) for template in templates]
+            return list(map(Turn, names, messages, replies))
+
+        def new_request() -> list[Turn]:
+            turns = request(passages.take(sizes.input_tokens), [passages.take(sizes.reply_tokens) for _ in names])
+            tokens = len(codec.encode_chat(turns[-1].messages).tokens) + sizes.reply_tokens
+            codec.check_fits(tokens, "the last agent's prompt and reply are")
+            return turns
+
+        measured = [new_request() for _ in range(sizes.requests)]
+        return cls(request("", [""] * sizes.agents), [new_request() for _ in range(MOST_SEED_REQUESTS)], measured)
+
+
+def _user_text(earlier: list[str]) -> str:
+    replies = "".join(f"\n\nAgent {name} replied:\n{{agent_{name}_current}}" for name in earlier)
+    return f"The task:\n{{user_question}}{replies}\n\nWrite your own reply."

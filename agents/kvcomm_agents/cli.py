@@ -1,0 +1,33 @@
+"""The `kvcomm` command. Each subcommand imports torch only once its cheap checks have passed."""
+
+import sys
+
+import typer
+
+from kvcomm import KVCommError
+from kvcomm_agents.commands.bench import speed
+from kvcomm_agents.commands.demo import demo
+from kvcomm_agents.commands.run import run
+from kvcomm_agents.terminal import note
+
+app = typer.Typer(help="Run and measure teams of LLM agents that share KV cache.", add_completion=False)
+bench = typer.Typer(help="Benchmarks.")
+app.command()(run)
+app.command()(demo)
+app.add_typer(bench, name="bench")
+bench.command()(speed)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """A user's mistake is one line on standard error, and a status that isn't 0."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments in ([], ["bench"]):
+        arguments = [*arguments, "--help"]
+    try:
+        return int(typer.main.get_command(app).main(arguments, "kvcomm", standalone_mode=False) or 0)
+    except KVCommError as error:
+        note(f"kvcomm: {error}")
+        return 1
+    except typer.TyperException as error:
+        note(f"kvcomm: {error.format_message()}")
+        return 2

@@ -1,0 +1,1 @@
+"""The subcommands of `kvcomm`, one to a file."""

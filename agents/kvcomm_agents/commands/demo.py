@@ -1,0 +1,68 @@
+"""`kvcomm demo`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvcomm.config import Settings
+from kvcomm_agents.agent import Agent
+from kvcomm_agents.commands import options
+from kvcomm_agents.team import Outcome, Team
+from kvcomm_agents.terminal import milliseconds, note, show, show_calls, show_table
+
+if TYPE_CHECKING:
+    from kvcomm import LLMChat
+    from kvcomm.engine.request import Request
+    from kvcomm.engine.results import Reply
+
+
+class _Recording(Settings):
+    report: str
+    replies: dict[str, str]
+
+    def replay(self, llm: "LLMChat", team: Team, salt: str) -> Outcome:
+        def speak(agent: Agent, messages: list[dict[str, str]], request: "Request") -> "Reply":
+            return llm.replay(messages, self.replies[agent.name], agent=agent.name, request=request, salt=salt)
+
+        return team.run(llm, self.report, speak)
+
+
+class _Sample(Settings):
+    report: str
+    earlier: tuple[_Recording, ...]
+
+
+def demo(model: options.Model = None) -> None:
+    """Watch a team read a one-page report under prefix caching, and then with shared KV."""
+    from kvcomm import LLMChat
+    from kvcomm.hf.loading import silence_transformers
+    from kvcomm_agents.speaking import Speaker
+
+    team, sample = Team.find("review"), _Sample.from_yaml(Path(__file__).parents[1] / "demo.yaml")
+    name = model or str(team.model)
+    silence_transformers()
+    note(f"loading {name}")
+    with LLMChat(name, policy="prefix") as exact, LLMChat(name, policy=team.policy) as shared:
+        show(f"{sample.report}\n", "dim")
+        show("With prefix caching\n", "bold")
+        for agent in team.agents:  # so that both runs start with the system prompts cached
+            exact.prefill(agent.template.fill(**team.opening_values("")), salt="prefix")
+        before = team.run(exact, sample.report, Speaker(exact, team.max_new_tokens, salt="prefix"))
+        show_calls("", before.replies)
+
+        show(f"With {shared.policy}, once it has seen {len(sample.earlier)} other reports\n", "bold")
+        seeding = [reply for each in sample.earlier for reply in each.replay(shared, team, "anchor").replies]
+        show(f"(replaying them took {sum(reply.elapsed + reply.deferred for reply in seeding):.0f} s)\n", "dim")
+        after = team.run(shared, sample.report, Speaker(shared, team.max_new_tokens, salt="anchor"))
+        show_calls("", after.replies)
+    _compare(before.replies, after.replies)
+
+
+def _compare(before: list["Reply"], after: list["Reply"]) -> None:
+    def row(name: str, pairs: list[tuple["Reply", "Reply"]]) -> list[str]:
+        slow, fast = (sum(reply.ttft for reply in side) for side in zip(*pairs, strict=True))
+        same = all(first.text == second.text for first, second in pairs)
+        return [name, milliseconds(slow), milliseconds(fast), f"{slow / fast:.1f}", "yes" if same else "no"]
+
+    pairs = list(zip(before, after, strict=True))
+    rows = [*(row(pair[0].report.agent, [pair]) for pair in pairs), row("all", pairs)]
+    show_table("Time to first token", ["agent", "prefix caching", "kvcomm", "times faster", "same words"], rows)

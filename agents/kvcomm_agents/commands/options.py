@@ -1,0 +1,35 @@
+"""Flags that several subcommands take."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+_MODEL, _ANCHOR = "Model", "The anchor policy"
+
+Model = Annotated[str | None, Option(help="A hub id or a folder.", rich_help_panel=_MODEL)]
+Revision = Annotated[str | None, Option(help="The model's branch, tag or commit.", rich_help_panel=_MODEL)]
+Dtype = Annotated[
+    str | None,
+    Option(help="float32, bfloat16, float16 or auto. Default: auto on a GPU, else float32.", rich_help_panel=_MODEL),
+]
+DeviceMap = Annotated[
+    str | None, Option(help="Such as cpu, cuda:0 or auto. Default: a GPU if there is one.", rich_help_panel=_MODEL)
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run Python code that comes with the model.", rich_help_panel=_MODEL)
+]
+Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. Default: a quarter of what is free.")]
+Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
+Threshold = Annotated[
+    float | None, Option(help="The entropy gate, from 0 to 1 (open). Default: 0.3.", rich_help_panel=_ANCHOR)
+]
+MaxAnchors = Annotated[int | None, Option(help="Anchors kept for each route. Default: 20.", rich_help_panel=_ANCHOR)]
+Window = Annotated[
+    int | None, Option(help="How many of the oldest anchors may be pruned. Default: 5.", rich_help_panel=_ANCHOR)
+]
+
+
+def given(**flags: Any) -> Mapping[str, Any]:
+    """The flags that were set."""
+    return {name: value for name, value in flags.items() if value is not None}
