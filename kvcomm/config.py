@@ -1,5 +1,6 @@
 """Engine settings, and the rules that every kvcomm settings file follows."""
 
+import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -73,6 +74,14 @@ class KVCommConfig(Settings):
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
+
+    @pydantic.field_validator("memory", mode="before")
+    @classmethod
+    def _check_whole_size(cls, size: Any) -> Any:
+        """pydantic ignores whatever follows a size, so it would read "1,5GB" as one byte."""
+        if size is not None and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", str(size)):
+            raise ConfigError(f"expected bytes, or a size such as 2GB or 1.5GiB, got {size!r:.60}")
+        return size
 
 
 def fold_keys(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

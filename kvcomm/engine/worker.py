@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvcomm.engine.call import Call
 from kvcomm.engine.memory import Memory
+from kvcomm.engine.openmp import disband_team
 from kvcomm.engine.request import Request
 from kvcomm.engine.running import Running
 from kvcomm.errors import Cancelled, InvalidRequest
@@ -31,6 +32,7 @@ class Worker:
         self._thread.start()
 
     def submit(self, call: Call[Any], request: Request) -> None:
+        disband_team()
         with self._changed:
             self.check_usable()
             self._unfinished += 1
@@ -67,6 +69,8 @@ class Worker:
     def _work(self) -> None:
         with torch.no_grad():
             while not (self.stopped and not self._unfinished):
+                if not self._running and self._waiting.empty():
+                    disband_team()
                 if not self._running or not self._waiting.empty():
                     self._admit()
                 self._decode()

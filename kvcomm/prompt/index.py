@@ -98,19 +98,19 @@ class RunIndex(Generic[Item]):
         floor = at = max(within.start, 1)
         last = within.stop - _GRAM
         tokens = tokens[: within.stop]
+
+        def hits(gram: int) -> list[Hit[Item]]:
+            return [hit for hit in self._extend(tokens, gram, floor, salt, visible) if len(hit) >= shortest]
+
         while at <= last:
-            hits = [
-                hit
-                for gram in range(at, min(at + _STRIDE, last + 1))
-                for hit in self._extend(tokens, gram, floor, salt, visible)
-                if len(hit) >= shortest
-            ]
-            if hits:
-                best = max(hits, key=lambda hit: (len(hit), preference(hit.item)))
+            if found := hits(at):
+                # Another item that holds this run has it indexed at one of the next grams.
+                found += [hit for gram in range(at + 1, min(at + _STRIDE, last + 1)) for hit in hits(gram)]
+                best = max(found, key=lambda hit: (len(hit), preference(hit.item)))
                 yield best
                 floor = at = best.end
             else:
-                at += _STRIDE
+                at += 1
 
     def _extend(
         self, tokens: Tokens, at: int, floor: int, salt: str, visible: Callable[[Item], bool]

@@ -49,11 +49,12 @@ def _edges(messages: Messages, text: str) -> Iterator[_Edge]:
             templated = False
             yield _Edge(end, "plain")
             continue
-        # The system message is a part of its own, so that it outlives the first question in the cache.
-        after_system = index == 1 and messages[0]["role"] == "system" and not templated
-        if templated != isinstance(content, FilledText) or after_system:
-            templated = isinstance(content, FilledText)
+        if templated != isinstance(content, FilledText):
+            templated = not templated
             yield _Edge(end, "opening" if templated else "plain")
+        elif not templated and index == 1 and messages[0]["role"] == "system":
+            # The system message is a part of its own, so that it outlives the first question in the cache.
+            yield _Edge(found, "plain")
         origin, end = found - (len(content) - len(content.lstrip())), found + len(body)
         for slot in content.slots if templated else ():
             yield _Edge(max(origin + slot.start, found), "slot", slot.name)

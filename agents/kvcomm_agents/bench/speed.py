@@ -67,6 +67,8 @@ class SpeedBench:
                 self._seed(name, workload.seeds)
         for number, turns in enumerate(workload.measured, 1):
             self._progress(f"measuring request {number} of {len(workload.measured)}")
+            for name in self._policies:  # the methods share a budget, and one may have evicted another's system prompts
+                self._warm(name, workload.empty)
             self._measure(turns)
             self._measure_decoding(turns[0], decode_tokens)
         return self._found

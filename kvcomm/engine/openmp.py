@@ -1,0 +1,26 @@
+"""Handing the cores from one thread's OpenMP team to another's.
+
+GNU OpenMP, which torch uses on Linux, keeps a team for every thread that has run a parallel operation. Once the teams
+together outnumber the cores, their threads sleep between operations instead of spinning, and decoding slows by about a
+quarter. So a caller disbands its team before the worker runs, and the worker disbands its own when it has no work.
+A team forms again by itself, in well under a millisecond.
+"""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+
+import torch  # noqa: F401 (loads the runtime)
+
+_OMP_PAUSE_SOFT = 1
+_pause = None
+if sys.platform == "linux":
+    with suppress(OSError, AttributeError):  # torch uses another runtime, or one older than OpenMP 5
+        _pause = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
+
+
+def disband_team() -> None:
+    """End the calling thread's idle OpenMP threads."""
+    if _pause:
+        _pause(_OMP_PAUSE_SOFT)
