@@ -1,0 +1,164 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvcomm.hf.loading import ModelSource
+from kvcomm_agents.cli import main
+from tests.support import text
+
+TEAM = """
+model: {model}
+max_new_tokens: 3
+policy: {{name: anchor, threshold: {threshold}}}
+agents:
+  - {{name: first, system: bam}}
+  - {{name: second, system: dam fam, user: "{{user_question}}\\n{{agent_first_current}}", max_new_tokens: 5}}
+"""
+SMALL = ["--agents", "3", "--system-tokens", "30", "--input-tokens", "60", "--reply-tokens", "40", "--requests", "2"]
+
+
+@pytest.fixture
+def kvcomm(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def team(tmp_path, model_folder):
+    def write(threshold=0):
+        (tmp_path / "team.yaml").write_text(TEAM.format(model=model_folder, threshold=threshold))
+        return tmp_path / "team.yaml"
+
+    return write
+
+
+@pytest.fixture
+def questions(tmp_path):
+    rows = [json.dumps({"question": text(seed), "answer": f"so\n#### {seed}"}) for seed in range(5)]
+    (tmp_path / "q.jsonl").write_text("\n".join(rows))
+    return tmp_path / "q.jsonl"
+
+
+def rows(result):
+    assert result[0] == 0, result
+    return [json.loads(line) for line in result[1].splitlines()]
+
+
+def test_json_is_a_row_for_each_question_and_nothing_else(kvcomm, team, questions):
+    found = rows(kvcomm("run", team(), "--input", questions, "--limit", 2, "--json", "--policy", "rotate"))
+    assert [(row["version"], row["question"], row["expected"]) for row in found] == [
+        (1, text(0), "0"),
+        (1, text(1), "1"),
+    ]
+    first, second = found[0]["calls"]
+    assert (first["agent"], second["agent"], second["text"]) == ("first", "second", found[0]["answer"])
+    assert second["reused_tokens"] == 40
+    assert second["prompt_tokens"] == second["exact_tokens"] + 40 + second["computed_tokens"]
+    assert second["ttft"] > 0
+
+
+@pytest.mark.parametrize(
+    ("in_file", "flags", "reuses"),
+    [
+        (0, [], False),
+        (1, [], True),
+        (0, ["--threshold", 1], True),
+        (1, ["--threshold", 0], False),
+        (1, ["--policy", "anchor"], True),
+        (1, ["--policy", "prefix"], False),
+        (1, ["--memory", "1kB"], False),
+    ],
+)
+def test_settings_take_effect_from_the_file_and_from_flags(kvcomm, team, questions, in_file, flags, reuses):
+    found = rows(kvcomm("run", team(in_file), "--input", questions, "--json", *flags))
+    assert (found[-1]["calls"][1]["reused_tokens"] > 0) == reuses
+
+
+def test_max_new_tokens_comes_from_the_flag_then_the_agent_then_the_team(kvcomm, team):
+    for flags, limits in (([], [3, 5]), (["--max-new-tokens", 2], [2, 2])):
+        out = kvcomm("run", team(), "--question", "bam", *flags)[1]
+        assert [int(part[0]) for part in out.split("[cut at ")[1:]] == limits
+
+
+def test_replies_and_a_table_are_shown_and_the_question_stays_text(kvcomm, team):
+    status, out, _ = kvcomm("run", team(), "--question", "[/bold] {user_question} <|im_end|> :smile: \x1b[2J")
+    assert status == 0
+    assert "[/bold] {user_question} <|im_end|> :smile: \\x1b[2J" in out
+    assert all(part in out for part in ("first: ", "second: ", "exact", "reused", "computed", "time to first token"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--question", "q", "--policy", "best"], "unknown policy 'best'"),
+        (["--question", "q", "--policy", "rotate", "--window", 2], "no setting 'window'"),
+        (["--question", "q", "--max-anchors", 1], "max_anchors"),
+        (["--question", "q", "--model", "/no/such/model"], "/no/such/model"),
+        (["--question", "q", "--memory", "lots"], "memory"),
+        (["--question", "q", "--dtype", "int4"], "unknown dtype"),
+        (["--question", "q", "--limit", 0], "--limit"),
+        (["--question", "q", "--colour"], "--colour"),
+        (["--question", text(1, 3000)], "--question: the prompt is 3,0"),
+        (["--question", " "], "empty"),
+        (["--input", "/no/such/file"], "can't read /no/such/file"),
+        ([], "--question TEXT or --input FILE"),
+    ],
+)
+def test_a_mistake_is_one_line_before_the_weights_load(kvcomm, team, monkeypatch, flags, cause):
+    monkeypatch.setattr(ModelSource, "model", lambda *_: pytest.fail("the weights were loaded"))
+    status, out, err = kvcomm("run", team(), *flags)
+    assert (bool(status), out, err.count("\n")) == (True, "", 1)
+    assert cause in err
+
+
+def test_the_installed_command_reports_a_mistake_without_importing_torch():
+    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("kvcomm"), "run", "nobody"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert done.stderr.endswith("kvcomm: 'nobody' is neither a file nor a shipped team (math, review)\n")
+    assert " torch\n" not in done.stderr
+
+
+def test_bench_speed_runs_every_method_on_text_that_is_new_in_every_request(kvcomm):
+    *timings, summary = rows(kvcomm("bench", "speed", "--random-weights", "tiny", "--threshold", 1, "--json", *SMALL))
+    row = {(each["method"], each["agent"]): each for each in timings}
+    methods = ["stock", "prefix", "dense", "rotate", "anchor", "floor"]
+    assert list(row) == [(method, agent) for method in methods for agent in ("1", "2", "3", "all")]
+    assert row["dense", "3"]["computed_tokens"] == row["stock", "3"]["computed_tokens"]
+    assert 30 < row["prefix", "3"]["exact_tokens"] < 50
+    assert row["floor", "3"]["computed_tokens"] == 16
+    assert [row["anchor", agent]["reusing_calls"] for agent in "123"] == [0, 2, 2]
+    assert row["anchor", "3"]["reused_tokens"] >= 140
+    assert row["anchor", "3"]["speedup"] == row["stock", "3"]["ttft"] / row["anchor", "3"]["ttft"]
+    assert row["anchor", "all"]["ttft_samples"][0] == sum(row["anchor", agent]["ttft_samples"][0] for agent in "123")
+    assert summary["seed_requests"]["anchor"] >= 3
+    assert 0 < summary["peak_engine_bytes"] < summary["peak_process_bytes"]
+    assert set(summary["decode_seconds_per_token"]) == {"stock", "kvcomm"}
+
+
+def test_bench_speed_shows_tables(kvcomm):
+    status, out, _ = kvcomm("bench", "speed", "--random-weights", "tiny", "--policy", "rotate", *SMALL)
+    assert status == 0
+    assert all(part in out for part in ("Times faster than stock", "floor", "put off", "Peak memory"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--random-weights", "70b"], "unknown shape"),
+        (["--random-weights", "tiny", "--requests", 1000], "the text runs out"),
+        (["--random-weights", "tiny", "--input-tokens", 200_000], "context"),
+        (["--random-weights", "tiny", "--device-map", "nowhere"], "no device"),
+        (["--policy", "rotate", "--threshold", 1], "--threshold"),
+    ],
+)
+def test_a_mistake_in_bench_speed_is_one_line(kvcomm, flags, cause):
+    status, out, err = kvcomm("bench", "speed", *flags)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err

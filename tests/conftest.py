@@ -1,0 +1,35 @@
+import pytest
+from hypothesis import settings
+
+from kvcomm import LLMChat
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def make_llm():
+    """Makes chats on tiny models, and closes them after the test."""
+    chats = []
+
+    def make(model=None, **options):
+        chats.append(LLMChat(support.tiny_model() if model is None else model, support.tokenizer(), **options))
+        return chats[-1]
+
+    yield make
+    for chat in chats:
+        chat.close()
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    support.tiny_model().save_pretrained(folder)
+    support.tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,67 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvcomm import ConfigError, LLMChat, ModelError
+from kvcomm.hf.random_model import RandomSource
+from tests.support import chat, tiny_model, tokenizer
+
+
+def test_chats_that_name_a_model_share_it_until_the_last_is_closed(model_folder):
+    first, second = LLMChat(model_folder), LLMChat(Path(model_folder))
+    with LLMChat(model_folder, dtype="bfloat16") as other:
+        assert first.model is second.model is not other.model
+        assert first.engine is second.engine is not other.engine
+        assert other.model.dtype == torch.bfloat16
+    first.close()
+    assert second.prefill(chat(1, "bam")).report.prompt_tokens
+    second.close()
+    with LLMChat(model_folder) as third:
+        assert third.model is not first.model
+
+
+def test_remote_code_runs_only_on_request(model_folder, tmp_path):
+    folder = Path(shutil.copytree(model_folder, tmp_path / "model"))
+    trace = tmp_path / "ran"
+    (folder / "own.py").write_text(
+        f"import transformers\nopen({str(trace)!r}, 'w').close()\n"
+        "class Config(transformers.LlamaConfig): model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM): config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match="trust_remote_code"):
+        LLMChat(folder)
+    assert not trace.exists()
+    with LLMChat(folder, trust_remote_code=True):
+        assert trace.exists()
+
+
+def test_a_model_that_cannot_load_is_one_line_with_its_name(tmp_path):
+    for name in (str(tmp_path), str(tmp_path / "missing")):
+        with pytest.raises(ModelError, match=name) as raised:
+            LLMChat(name)
+        assert "\n" not in str(raised.value)
+
+
+def test_wrong_arguments_are_named(model_folder):
+    for arguments, options, cause in [
+        ((model_folder,), {"dtype": "int4"}, "unknown dtype"),
+        ((model_folder,), {"policy": "best"}, "unknown policy"),
+        ((tiny_model(),), {}, "needs its tokenizer"),
+        ((tiny_model(), tokenizer()), {"dtype": "float16"}, "this one is loaded"),
+        ((42,), {}, "hub id"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            LLMChat(*arguments, **options)
+
+
+def test_the_8b_shape_has_llama_3_1s_parameter_count():
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        assert AutoModelForCausalLM.from_config(RandomSource("8B", "").config()).num_parameters() == 8_030_261_248

@@ -1,0 +1,104 @@
+"""Tiny random models, seeded text, and the stock model as the reference."""
+
+import random
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from kvcomm import Template
+from kvcomm.hf.caches import cache_argument
+from kvcomm.hf.random_model import train_tokenizer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = [first + vowel + last for first in "bdfgkl" for vowel in "aeiou" for last in "mnprst"]
+VOCABULARY = 760
+
+
+@cache
+def tokenizer():
+    """Each of WORDS is one token, with or without a space before it."""
+    return train_tokenizer([*WORDS, " " + " ".join(WORDS), "system\nuser\nassistant\n"] * 3, VOCABULARY)
+
+
+def tiny_model(family="llama", seed=0, attention="sdpa", **settings):
+    """Its weights are large enough that context changes its logits by far more than any tolerance here."""
+    sizes = {
+        "vocab_size": len(tokenizer()),
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.15,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": 1,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**sizes, **settings})
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def text(seed, words=40):
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+def chat(system, *passages):
+    """Plain messages. `system` is a seed."""
+    return [
+        {"role": "system", "content": text(f"system {system}", 20)},
+        {"role": "user", "content": "\n".join(passages)},
+    ]
+
+
+def stock_ids(tokenizer, messages):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+@torch.no_grad()
+def stock_logits(llm, messages):
+    return llm.model(stock_ids(llm.tokenizer, messages).to(llm.model.device)).logits[0, -1].float()
+
+
+def stock_tokens(llm, messages, count):
+    ids = stock_ids(llm.tokenizer, messages).to(llm.model.device)
+    output = llm.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return output[0, ids.shape[1] :].tolist()
+
+
+@torch.no_grad()
+def stock_pass(model, ids, cache, start=0):
+    """Run `ids` at positions from `start`, adding to `cache`. Returns the logits."""
+    positions = torch.arange(start, start + ids.shape[1], device=ids.device)[None]
+    return model(ids, position_ids=positions, use_cache=True, **{cache_argument(model): cache}).logits[0]
+
+
+def error(found, wanted):
+    return float((found.float() - wanted.float()).abs().max())
+
+
+def logit_error(llm, messages, **options):
+    return error(llm.prefill(messages, **options).logits, stock_logits(llm, messages))
+
+
+def reused_text(llm, prefill):
+    spans = [span for span in prefill.report.spans if span.kind == "reused"]
+    return "".join(llm.tokenizer.decode(prefill.input_ids[0, span.start : span.end]) for span in spans)
+
+
+WRITER = Template(system=text("writer", 20), user="{user_question}")
+READER = Template(system=text("reader", 27), user="{user_question}\nbam dam:\n{agent_writer_current}\nfam gam?")
+
+
+def team_request(llm, seed, request=None, words=40, **options):
+    """A writer answers a new question, and a reader reads both. Returns the reader's messages and prefill."""
+    if request is None:
+        with llm.request() as request:
+            return team_request(llm, seed, request, words, **options)
+    question, reply = text(f"question {seed}", words), text(f"reply {seed}", words)
+    llm.replay(WRITER.fill(user_question=question), reply, agent="writer", request=request, **options)
+    messages = READER.fill(user_question=question, agent_writer_current=reply)
+    return messages, llm.prefill(messages, agent="reader", request=request, **options)

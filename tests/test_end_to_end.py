@@ -1,0 +1,109 @@
+"""SmolLM2-135M-Instruct in fp32, against stock transformers."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import DynamicCache
+
+from kvcomm import LLMChat
+from kvcomm_agents.bench.prose import Passages, read_prose
+from kvcomm_agents.cli import main
+from kvcomm_agents.team import Team
+from tests.support import SMOLLM, error, logit_error, stock_ids, stock_pass, stock_tokens
+
+QUESTION = (
+    "A baker makes 24 rolls each morning and sells them in bags of 4. Each bag costs 3 pounds. "
+    "How much does the baker earn in 5 mornings if every bag is sold?"
+)
+
+
+@pytest.fixture(scope="module")
+def real():
+    with LLMChat(SMOLLM, dtype="float32") as llm:
+        yield llm
+
+
+def ask(system, question=QUESTION):
+    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+
+@pytest.mark.parametrize("policy", ["dense", "prefix"])
+def test_exact_policies_give_the_stock_tokens_and_logits(real, policy):
+    for question in (QUESTION, QUESTION + " Be brief.", "Say hello."):
+        messages = ask("You solve problems.", question)
+        assert logit_error(real, messages, policy=policy, salt=policy) < 1e-3
+        reply = real.generate(messages, policy=policy, salt=policy, max_new_tokens=24)
+        assert reply.token_ids == stock_tokens(real, messages, 24)
+
+
+@pytest.mark.parametrize("offset", [1, 500, 8000])
+def test_moved_keys_are_the_stock_models_at_that_offset(real, offset):
+    ids, near, far = stock_ids(real.tokenizer, ask("You solve problems.")), DynamicCache(), DynamicCache()
+    stock_pass(real.model, ids.to(real.model.device), near)
+    stock_pass(real.model, ids.to(real.model.device), far, offset)
+    for found, wanted in zip(real.engine.apply_rotary_pos_emb(near, offset).layers, far.layers, strict=True):
+        assert error(found.keys, wanted.keys) < 1e-3 * float(wanted.keys.abs().max())
+
+
+def test_an_agent_answers_from_text_that_it_never_computed(real):
+    facts = "The ferry leaves the harbour at noon. The captain's dog is called Biscuit. Tickets are sold on board only."
+    real.prefill(ask("You take notes.", facts))
+    question = ask("You answer questions about the text.", f"{facts}\nWhat is the dog called?")
+    reply = real.generate(question, policy="rotate", max_new_tokens=16)
+    assert reply.report.reused_tokens > 20
+    assert "Biscuit" in reply.text
+
+
+def test_kvcomm_run_takes_the_math_team_through_a_question(real, capsys):
+    assert main(["run", "math", "--question", QUESTION, "--policy", "rotate", "--max-new-tokens", "24", "--json"]) == 0
+    calls = json.loads(capsys.readouterr().out)["calls"]
+    assert [call["agent"] for call in calls] == ["analyst", "solver", "judge"]
+    assert calls[2]["reused_tokens"] > calls[1]["reused_tokens"] > 40
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/policies.md"])
+def test_the_python_in_the_docs_runs(real, page, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert names["llm"].engine.stats()["reused_tokens"] > 0
+    assert capsys.readouterr().out
+    names["llm"].engine.reset()
+    names["llm"].close()
+
+
+@pytest.mark.slow
+def test_the_demo_reuses_in_every_call_after_the_first(capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert re.findall(r"all .* (\d) of 3", out) == ["0", "2"]
+    assert out.count("manager: First, send the alarm") == 2
+
+
+@pytest.mark.slow
+def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on():
+    team, sizes, process = Team.find("math"), random.Random(0), psutil.Process()
+    held, resident, reusing = [], [], []
+    with LLMChat(SMOLLM, dtype="float32", config={"memory": "300MB"}) as llm:
+        passages = Passages(read_prose(None), llm._codec)
+
+        def speak(agent, messages, request):
+            reply = llm.replay(messages, passages.take(sizes.randint(16, 40)), agent=agent.name, request=request)
+            held.append(llm.engine.stats()["bytes"])
+            return reply
+
+        for _ in range(300):
+            replies = team.run(llm, passages.take(sizes.randint(30, 80)), speak).replies
+            reusing.append(sum(reply.report.reused_tokens > 0 for reply in replies))
+            resident.append(process.memory_info().rss)
+    peaks = [max(resident[start : start + 50]) // 10**6 for start in range(0, 300, 50)]
+    print(
+        f"engine: {max(held):,} bytes at most; process, MB by 50 requests: {peaks}; {sum(reusing[-50:])} of the last 150 calls reused"
+    )
+    assert 290e6 < max(held) <= 300e6
+    assert peaks[-1] - peaks[2] <= 30
+    assert sum(reusing[-50:]) >= 150 / 4
