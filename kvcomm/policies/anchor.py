@@ -1,7 +1,7 @@
 """KVCOMM (Ye et al., arXiv 2510.12872): correct a segment as similar ones were seen to change on its route."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import log2
 
@@ -20,6 +20,9 @@ _Weights = dict[Observation, float]
 
 # Each anchor in a blend costs a pass over its memory. One with less than this share of the top weight is left out.
 _NEGLIGIBLE = 1e-3
+# Texts of one length give runs that differ by a few tokens: an edge tokenises differently, or the exact prefix reaches
+# into one. A run that outreaches its anchors by no more than this has those tokens computed, not the whole call.
+_OVERHANG = 3
 
 
 @dataclass(frozen=True)
@@ -52,19 +55,26 @@ class Anchor(Policy):
                 _learn=partial(self._learn, context, list(failed)),
             )
         reuse = [Reuse(match) for match in context.matches if match.kind == "conversation"]
-        uses = []
+        uses, overhang = [], []
         for run, weights in passed.items():
             reuse += _corrected(context, run, weights)
+            overhang += range(run.start + min(map(len, weights)), run.end)
             uses.append(CountUse(context._route(run), max(weights, key=weights.__getitem__).signature.source))
-        return Plan(reuse=reuse, reason="no anchor has seen this text after its placeholder", _updates=uses)
+        return Plan(
+            reuse=reuse, recompute=overhang, reason="no anchor has seen this text after its placeholder", _updates=uses
+        )
 
     def _gate(self, context: Context, run: Match) -> _Weights | str:
         """The anchors' weights, or why they can't be trusted."""
-        anchors = [anchor for anchor in context._anchors(context._route(run)) if len(anchor) >= len(run)]
-        for anchor in anchors:
+        pool = context._anchors(context._route(run))
+        for anchor in pool:
             # Text that recurs, such as a standing instruction, would otherwise wait for a second anchor for ever.
-            if anchor.signature.source == Signature.source_of(run):
+            if anchor.signature.source == Signature.source_of(run) and len(anchor) >= len(run):
                 return {anchor: 1.0}
+        longest = sorted(map(len, pool), reverse=True)
+        if len(pool) >= 2 and 0 < len(run) - longest[1] <= _OVERHANG:
+            run = replace(run, end=run.start + longest[1])
+        anchors = [anchor for anchor in pool if len(anchor) >= len(run)]
         if len(anchors) < 2:
             return f"its route has {len(anchors)} of the 2 anchors needed that are at least as long"
         distances = Signature.of(context._layout, run).distances([anchor.signature for anchor in anchors])
@@ -111,9 +121,8 @@ def _add_changes(changes: dict[KV, float], layer: int, keys: Tensor, values: Ten
     if layer == 0:  # its KV depends on the token alone
         return
     for change, weight in changes.items():
-        aligned = change.read(layer, 0, keys.shape[2])
-        keys.add_(aligned.keys, alpha=weight)
-        values.add_(aligned.values, alpha=weight)
+        for tensor, aligned in zip((keys, values), change.layers[layer], strict=True):
+            tensor[:, :, : aligned.shape[2]].add_(aligned[:, :, : tensor.shape[2]], alpha=weight)
 
 
 def _blend(truths: dict[KV, float], layer: int, keys: Tensor, values: Tensor) -> None:

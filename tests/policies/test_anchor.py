@@ -49,6 +49,15 @@ def test_only_anchors_at_least_as_long_are_eligible(llm):
     assert reused == [False, False, False, True, False]
 
 
+@pytest.mark.parametrize(("words", "computed"), [(40, 0), (41, 1), (43, 3), (44, 44)])
+def test_a_few_tokens_past_the_anchors_are_computed_and_the_rest_is_reused(llm, words, computed):
+    for seed in range(2):
+        team_request(llm, seed, policy=OPEN)
+    spans = team_request(llm, 2, words=words, policy=OPEN)[1].report.spans
+    question = [span for span in spans if (span.slot, span.producer) == ("user_question", "writer")]
+    assert sum(span.end - span.start for span in question if span.kind == "computed") == computed
+
+
 def test_one_segment_that_fails_makes_the_whole_call_exact_and_alone_yields_an_anchor(llm):
     for seed in range(2):
         team_request(llm, seed, policy=OPEN)
@@ -132,8 +141,8 @@ def test_an_anchor_of_the_very_same_text_restores_its_true_kv(llm):
 
 def test_max_anchors_and_window_take_effect(llm):
     for seed in range(6):
-        team_request(llm, seed, words=20 + seed, policy=Anchor(max_anchors=3, window=1))
-    assert [[len(anchor) for anchor in anchors] for anchors in llm.engine.anchors.values()] == [[23, 24, 25]] * 2
+        team_request(llm, seed, words=20 + 10 * seed, policy=Anchor(max_anchors=3, window=1))
+    assert [[len(anchor) for anchor in anchors] for anchors in llm.engine.anchors.values()] == [[50, 60, 70]] * 2
 
 
 def test_plain_messages_work_without_names(llm):
