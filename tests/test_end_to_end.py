@@ -101,9 +101,8 @@ def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on
             reusing.append(sum(reply.report.reused_tokens > 0 for reply in replies))
             resident.append(process.memory_info().rss)
     peaks = [max(resident[start : start + 50]) // 10**6 for start in range(0, 300, 50)]
-    print(
-        f"engine: {max(held):,} bytes at most; process, MB by 50 requests: {peaks}; {sum(reusing[-50:])} of the last 150 calls reused"
-    )
+    print(f"engine: {max(held):,} bytes at most; process, in MB for each 50 requests: {peaks}")
+    print(f"{sum(reusing[-50:])} of the last 150 calls reused")
     assert 290e6 < max(held) <= 300e6
     assert peaks[-1] - peaks[2] <= 30
     assert sum(reusing[-50:]) >= 150 / 4

@@ -57,7 +57,7 @@ def test_moved_kv_gives_what_the_stock_model_gives_on_the_same_kv(family_llm):
     llm.prefill(first)
     found = llm.prefill(second, policy="rotate")
     [span] = [span for span in found.report.spans if span.kind == "reused"]
-    at = source[0].tolist().index(llm.tokenizer.encode(A)[0]) - 1  # the run starts with the newline before A
+    at = source[0].tolist().index(llm.tokenizer.encode(A)[0])
     shifted, spliced = DynamicCache(), DynamicCache()
     stock_pass(llm.model, source[:, : at + span.end - span.start], shifted, start=span.start - at)
     stock_pass(llm.model, found.input_ids[:, : span.start], spliced)
@@ -100,7 +100,7 @@ def test_any_share_can_be_recomputed_after_a_cached_prefix_and_all_of_it_is_dens
     llm.prefill(chat(2, "bam"))
     found = llm.prefill(chat(2, B, A), policy=Recompute(share))
     assert found.report.exact_tokens > 20
-    assert found.report.reused_tokens == 121 - round(share * 121)  # the passages and a newline
+    assert found.report.reused_tokens == 120 - round(share * 120)
     assert found.logits.isfinite().all()
     assert (error(found.logits, stock_logits(llm, chat(2, B, A))) < 1e-4) == (share == 1)
 

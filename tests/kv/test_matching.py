@@ -19,7 +19,7 @@ def llm(make_llm):
 def test_passages_are_found_again_in_another_order_and_then_again(llm):
     llm.generate(chat(1, A, B), max_new_tokens=2)
     replies = [llm.generate(chat(1, B, A), max_new_tokens=4) for _ in range(2)]
-    assert [reply.report.reused_tokens for reply in replies] == [121, 121]  # the passages and a newline
+    assert [reply.report.reused_tokens for reply in replies] == [120, 120]
     assert replies[0].token_ids == replies[1].token_ids
 
 

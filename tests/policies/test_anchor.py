@@ -134,7 +134,7 @@ def test_an_anchor_of_the_very_same_text_restores_its_true_kv(llm):
     passage = text("same")
     llm.prefill(chat(1, passage))
     true, found = (llm.prefill(chat(2, opening, passage)) for opening in ("?", "?!"))  # not each other's prefix
-    assert found.report.reused_tokens == 41
+    assert found.report.reused_tokens == 40
     last = [result.cache.layers[-1].values[:, :, -40:-10] for result in (found, true)]
     assert error(*last) < 1e-4
 
