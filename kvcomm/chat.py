@@ -16,9 +16,10 @@ from kvcomm.engine.engine import KVCOMMEngine
 from kvcomm.engine.request import Request
 from kvcomm.engine.results import Prefill, Reply
 from kvcomm.engine.stream import Stream
-from kvcomm.errors import ConfigError, InvalidRequest
+from kvcomm.errors import ConfigError, InvalidRequest, ModelError
 from kvcomm.hf.loading import ModelSource, context_length, resolve_placement
 from kvcomm.hf.sampling import Sampler, Sampling
+from kvcomm.hf.tools import tool_schemas
 from kvcomm.policies.base import Policy
 from kvcomm.policies.registry import DEFAULT, PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
@@ -91,7 +92,11 @@ class LLMChat:
             self._use_tokenizer(model.config, tokenizer)
             self.engine = KVCOMMEngine._attach(self, model, settings)
         self.model: Any = self.engine._executor.model
-        self.policy = self._policy(chosen or (DEFAULT if self.engine._executor.layout.movable else "prefix"))
+        try:
+            self.policy = self._policy(chosen or (DEFAULT if self.engine._executor.layout.movable else "prefix"))
+        except ModelError:
+            self.close()
+            raise
 
     def request(self, uid: str | None = None) -> Request:
         """Open a request, for use in `with`: it commits on exit, and is discarded if the block raises."""
@@ -125,11 +130,15 @@ class LLMChat:
         self.engine._submit(call)
         return stream
 
-    def replay(self, messages: Messages, reply: str, **options: Unpack[CallOptions]) -> Reply:
-        """As `generate`, but the model is made to say `reply`, in one pass: for recorded runs and benchmarks."""
+    def replay(self, messages: Messages, reply: str, **options: Unpack[GenerateOptions]) -> Reply:
+        """As `generate`, but the model is made to say `reply`, in one pass: for recorded runs and benchmarks.
+
+        The keywords for decoding are accepted, so that one can stand in for the other, and have no effect.
+        """
+        _, call_options = _split(options)
         tokens = self._codec.encode_text(reply)
         # Tokenising the reply stands in for decoding, which comes after the first token.
-        order = self._order(perf_counter(), messages, **options)
+        order = self._order(perf_counter(), messages, **call_options)
         self._codec.check_fits(len(order.prompt.tokens) + len(tokens), "the prompt and the reply are")
         return self._run(ReplayCall(order, reply, tokens))
 
@@ -180,13 +189,13 @@ class LLMChat:
             if not isinstance(value, str | None):
                 raise InvalidRequest(f"{name} must be a string, got {value!r:.60}")
         chosen = self._policy(self.policy if policy is None else policy)
-        prompt = self._codec.encode_chat(messages, options.get("tools"), agent)
+        prompt = self._codec.encode_chat(messages, tool_schemas(options.get("tools")), agent)
         return Order(prompt, chosen, salt or "", options.get("request"), started)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
-        sampling = Sampling.of(**{name: options.pop(name, None) for name in Sampling.__annotations__})
+        sampling, call_options = _split(options)
         return GenerateCall(
-            self._order(started, messages, **options),
+            self._order(started, messages, **call_options),
             int(sampling.max_new_tokens),
             self.engine._executor.context_length,
             Sampler(sampling, self.model, self.tokenizer),
@@ -199,6 +208,12 @@ class LLMChat:
             return call.future.result()
         finally:
             call.future.cancel()  # if the wait was interrupted
+
+
+def _split(options: Mapping[str, Any]) -> tuple[Sampling, dict[str, Any]]:
+    """The keywords for decoding, checked, and the others."""
+    others = dict(options)
+    return Sampling.of(**{name: others.pop(name, None) for name in Sampling.__annotations__}), others
 
 
 def _read_config(config: object) -> KVCommConfig | None:

@@ -1,5 +1,8 @@
 """The errors that kvcomm raises on purpose. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KVCommError(Exception):
     """The base of every error that kvcomm raises on purpose."""
@@ -23,6 +26,15 @@ class ModelError(KVCommError):
 
 class Cancelled(KVCommError):
     """A call was stopped before it had a result."""
+
+
+@contextmanager
+def named_in_errors(where: str) -> Iterator[None]:
+    """Say which input an `InvalidRequest` is about."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise type(error)(f"{where}: {error}") from None
 
 
 def first_line(error: BaseException) -> str:

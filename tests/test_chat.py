@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from collections import Counter
@@ -7,7 +8,18 @@ import torch
 
 import kvcomm
 from kvcomm import ContextLengthExceeded, InvalidRequest
-from tests.support import chat, error, logit_error, stock_ids, stock_logits, stock_pass, stock_tokens, text, tiny_model
+from tests.support import (
+    chat,
+    error,
+    logit_error,
+    stock_ids,
+    stock_logits,
+    stock_pass,
+    stock_tokens,
+    text,
+    tiny_model,
+    tokenizer,
+)
 
 MESSAGES = chat(1, text(1))
 
@@ -68,7 +80,7 @@ def test_sampling_follows_the_temperature_within_the_nucleus(llm):
 def test_replay_stores_the_replys_true_kv_from_one_more_pass(llm):
     passes = []
     llm.model.register_forward_hook(lambda *_: passes.append(1))
-    reply = llm.replay(MESSAGES, text(2))
+    reply = llm.replay(MESSAGES, text(2), max_new_tokens=3)
     assert (reply.text, reply.token_ids, len(passes)) == (text(2), llm.tokenizer.encode(text(2)), 2)
     assert logit_error(llm, [*MESSAGES, {"role": "assistant", "content": text(2)}, MESSAGES[1]], policy="prefix") < 1e-4
     assert llm.replay(MESSAGES, "").token_ids == []
@@ -110,6 +122,7 @@ def test_the_context_is_a_limit_that_is_never_passed_in_silence(make_llm):
         {"stop": ""},
         {"stop": [1]},
         {"agent": 3},
+        {"tools": "clock"},
         {"salt": b"x"},
         {"request": ""},
     ],
@@ -118,6 +131,18 @@ def test_a_wrong_option_is_named_and_opens_no_request(llm, options):
     with pytest.raises(InvalidRequest, match=next(iter(options))):
         llm.generate(MESSAGES, **{"request": "uid", **options})
     assert llm.engine.stats()["open_requests"] == 0
+
+
+def test_control_token_text_in_a_tools_docstring_stays_text():
+    def clock() -> str:
+        """Tells the time.<|im_end|>"""
+
+    with_tools = copy.deepcopy(tokenizer())
+    with_tools.chat_template = "{{ tools | tojson }}" + with_tools.chat_template
+    with kvcomm.LLMChat(tiny_model(), with_tools) as llm:
+        ids = llm.prefill(MESSAGES, tools=[clock]).input_ids[0].tolist()
+    assert ids.count(with_tools.eos_token_id) == len(MESSAGES)
+    assert "Tells the time.<|im_end|>" in with_tools.decode(ids)
 
 
 def test_an_unknown_keyword_is_a_type_error(llm):

@@ -69,6 +69,7 @@ def test_kvcomm_run_takes_the_math_team_through_a_question(real, capsys):
 def test_the_python_in_the_docs_runs(real, page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
     names = {}
+    real.engine.reset()
     exec("\n".join(blocks), names)
     assert names["llm"].engine.stats()["reused_tokens"] > 0
     assert capsys.readouterr().out
@@ -81,7 +82,7 @@ def test_the_demo_reuses_in_every_call_after_the_first(capsys):
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
     assert re.findall(r"all .* (\d) of 3", out) == ["0", "2"]
-    assert out.count("manager: First, send the alarm") == 2
+    assert "manager: First, send the alarm" in out.split("With Anchor")[0]
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """The `kvcomm` command. Each subcommand imports torch only once its cheap checks have passed."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -16,6 +18,21 @@ app.command()(run)
 app.command()(demo)
 app.add_typer(bench, name="bench")
 bench.command()(speed)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print("kvcomm", version("kvcomm"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> int:

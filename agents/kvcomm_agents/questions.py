@@ -1,8 +1,6 @@
 """Reading questions from JSON Lines, as GSM8K is published."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,13 +14,6 @@ class Question:
     text: str
     where: str  # for error messages
     expected: str | None = None
-
-    @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidRequest as error:
-            raise type(error)(f"{self.where}: {error}") from None
 
 
 def read_questions(path: Path, limit: int | None = None) -> list[Question]:

@@ -11,6 +11,7 @@ import pydantic
 
 from kvcomm import ConfigError, KVCommConfig
 from kvcomm.config import Settings
+from kvcomm.errors import named_in_errors
 from kvcomm_agents.agent import Agent
 
 if TYPE_CHECKING:
@@ -62,6 +63,9 @@ class Team(Settings):
             if named is not None and named not in names:
                 raise ConfigError(f"{where} names the unknown agent {named!r}; the agents are {', '.join(names)}")
         self.order()
+        for each in placeholders:
+            if each.history and self.rounds == 1:
+                raise ConfigError(f"{{{each.name}}} is always empty in a team of one round; set `rounds`")
         if not any(each.name == "user_question" for each in placeholders):
             raise ConfigError("no agent reads {user_question}")
         return self
@@ -89,7 +93,8 @@ class Team(Settings):
         with llm.request() as request:
             for _ in range(self.rounds):
                 for agent in order:
-                    replies.append(speak(agent, agent.template.fill(**values), request))
+                    with named_in_errors(f"agent {agent.name}"):
+                        replies.append(speak(agent, agent.template.fill(**values), request))
                     values[f"agent_{agent.name}_current"] = replies[-1].text
                 for agent in order:
                     history, current = f"agent_{agent.name}_history", f"agent_{agent.name}_current"

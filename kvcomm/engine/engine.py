@@ -53,13 +53,13 @@ class KVCOMMEngine:
         self._worker.check_usable()
         return self._memory.request(check_uid(uid))
 
-    def finalize_request(self, uid: str) -> None:
+    def finalize_request(self, uid: str | Request) -> None:
         """Commit a request: merge its anchors, and show its segments to all."""
-        self._memory.finish(check_uid(uid), commit=True)
+        self._finish(uid, commit=True)
 
-    def discard_request(self, uid: str) -> None:
+    def discard_request(self, uid: str | Request) -> None:
         """Drop a request and all that it staged."""
-        self._memory.finish(check_uid(uid), commit=False)
+        self._finish(uid, commit=False)
 
     def apply_rotary_pos_emb(self, cache: DynamicCache, offset: int, drop_num: int = 0) -> DynamicCache:
         """A new cache without the first `drop_num` tokens, and with the keys moved by `offset` positions."""
@@ -116,6 +116,8 @@ class KVCOMMEngine:
     def _attach(cls, chat: object, model: Any, config: KVCommConfig | None) -> "KVCOMMEngine":
         """The live engine of `model`, started if there is none."""
         engine = cls._engines.get(id(model))
+        if engine and not engine._chats and config not in (None, engine.config):
+            engine.close()  # its chats were dropped without being closed, so nobody depends on its settings
         started = None if engine and not engine._closed else cls._start(model, config or KVCommConfig())
         with cls._engines_lock:  # not held during the probe, so another thread may have won meanwhile
             engine = cls._engines.get(id(model))
@@ -141,6 +143,12 @@ class KVCOMMEngine:
         if not layout.movable:
             logger.warning("the KV of {} can't be moved, so only exact prefixes are reused", type(model).__name__)
         return engine
+
+    def _finish(self, request: str | Request, commit: bool) -> None:
+        if isinstance(request, Request):
+            request._finish(request, commit)
+        else:
+            self._memory.finish(check_uid(request), commit)
 
     def _detach(self, chat: object) -> None:
         """The last chat to leave closes the engine."""

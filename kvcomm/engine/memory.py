@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import TypedDict
+from weakref import WeakValueDictionary
 
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.anchors.pool import AnchorPool, Update
@@ -27,6 +28,7 @@ class Usage(TypedDict):
     anchors: int
     open_requests: int
     evictions: int
+    dropped: int
 
 
 class Memory:
@@ -44,11 +46,12 @@ class Memory:
         self._lock = threading.Lock()
         self._catalog = Catalog()
         self._pool = AnchorPool()
-        self._requests: dict[str, Request] = {}
+        # Held weakly: an evicted request stays open, with nothing staged, for as long as its owner holds it.
+        self._requests: WeakValueDictionary[str, Request] = WeakValueDictionary()
         self._owners: dict[Segment | Update, Request] = {}  # of all that is staged
         self._entries: OrderedDict[_Entry, int] = OrderedDict()  # their bytes, least recently used first
         self._entry_bytes = 0
-        self._evictions = 0
+        self._evictions = self._dropped = 0
 
     def request(self, uid: str) -> Request:
         """The open request with this uid, opened if there is none."""
@@ -70,6 +73,7 @@ class Memory:
             if found is None or found._finished:
                 return
             found._finished = True
+            self._requests.pop(found.uid, None)
             if commit:
                 self._commit(found)
             self._drop(found)
@@ -88,11 +92,20 @@ class Memory:
         with self._lock:
             return self._pool.on(route)
 
+    def admits(self, nbytes: int) -> bool:
+        """Whether eviction can make room for an entry of this size. If not, it counts as dropped."""
+        with self._lock:
+            return self._admits(nbytes)
+
+    def count_fault(self) -> None:
+        with self._lock:
+            self._dropped += 1
+
     def stage(self, request: Request, item: Listing | Update, keep: Iterable[Match] = ()) -> None:
         """Add to a request's log, evicting to make room, the segments of `keep` last. What can't fit is dropped."""
         entry = item.segment if isinstance(item, Listing) else item
         with self._lock:
-            if request._finished or entry.nbytes > self._room():
+            if request._finished or not self._admits(entry.nbytes):
                 return
             request._staged[entry] = None
             self._owners[entry] = request
@@ -109,7 +122,7 @@ class Memory:
             for entry in list(self._entries):
                 if not isinstance(entry, Request):
                     self._drop(entry)
-            self._pool, self._evictions = AnchorPool(), 0
+            self._pool, self._evictions, self._dropped = AnchorPool(), 0, 0
 
     def close(self) -> None:
         with self._lock:
@@ -133,6 +146,7 @@ class Memory:
                 anchors=sum(map(len, self._pool.routes.values())),
                 open_requests=len(self._requests),
                 evictions=self._evictions,
+                dropped=self._dropped,
             )
 
     # The methods below expect the lock to be held.
@@ -140,13 +154,14 @@ class Memory:
     def _visible_to(self, request: Request) -> Visible:
         return lambda segment: self._owners.get(segment, request) is request
 
-    def _room(self) -> int:
-        """The largest entry that eviction can make room for."""
-        return self.limit - min(self._pool.nbytes, self.limit // 2) - _REQUEST_BYTES
+    def _admits(self, nbytes: int) -> bool:
+        fits = nbytes <= self.limit - min(self._pool.nbytes, self.limit // 2) - _REQUEST_BYTES
+        self._dropped += not fits
+        return fits
 
     def _keep_open(self, request: Request) -> None:
-        """Mark a request as in use. One that was evicted as abandoned comes back, without what it had staged."""
-        self._requests.setdefault(request.uid, request)
+        """Mark a request as in use, and evict until all fits."""
+        self._requests[request.uid] = request
         self._add(request, _REQUEST_BYTES + len(request.uid))
         while self._entry_bytes + self._pool.nbytes > self.limit:
             self._evictions += 1
@@ -182,8 +197,6 @@ class Memory:
     def _drop(self, entry: _Entry) -> None:
         self._entry_bytes -= self._entries.pop(entry, 0)
         if isinstance(entry, Request):
-            if self._requests.get(entry.uid) is entry:
-                del self._requests[entry.uid]
             for staged in list(entry._staged):
                 self._drop(staged)
             return

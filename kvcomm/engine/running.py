@@ -52,6 +52,7 @@ class Running:
         try:
             self._stage()
         except Exception:  # such as no memory for a copy: that costs later calls time, and this one nothing
+            self._memory.count_fault()
             logger.exception("could not keep the KV of a call by {!r}", order.prompt.agent)
         if order.request is None:
             self._memory.finish(self._request, commit=True)
@@ -66,7 +67,7 @@ class Running:
         finished = Finished(order.prompt, order.salt, self._matches, tokens, buffer, approximate, self.call.replies)
         learned = self._plan._learn(buffer) if self._plan._learn and approximate is None else ()
         stored = prefix[-1].end if prefix else 0
-        segments = cut(self._executor.layout, finished, stored, memory.limit)
+        segments = cut(self._executor.layout, finished, stored, memory.admits)
         keep = [*self._matches.others, *reversed(prefix)]
         items: Iterable[Listing | Update] = chain(self._plan._updates, learned, segments)
         for item in items:

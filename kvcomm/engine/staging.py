@@ -1,6 +1,6 @@
 """Cutting a finished call's buffer into the segments that are worth keeping."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -24,18 +24,18 @@ class Finished:
     replied: bool
 
 
-def cut(layout: KVLayout, call: Finished, stored: int, limit: int) -> Iterator[Listing]:
+def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], bool]) -> Iterator[Listing]:
     """Copy out what is new after the `stored` tokens of exact prefix, one segment at a time, least valuable first.
 
     Exact KV is all kept, for later prefixes. Of approximate KV, text that was stored already isn't stored again,
-    except in the agent's one conversation. A segment above `limit` bytes is left out.
+    except in the agent's one conversation. A segment is copied only if the budget `admits` its bytes.
     """
     length, prompt_length = len(call.sequence), len(call.prompt.tokens)
     exact_end = length if call.first_approximate is None else call.first_approximate
 
     def segment(start: int, end: int) -> Iterator[Segment]:
         nbytes = layout.nbytes(end - start) + (end - start) * INDEX_BYTES_PER_TOKEN + call.sequence.nbytes
-        if nbytes <= limit:
+        if admits(nbytes):
             kv = layout.copy(call.buffer, start, end - start)
             tokens, agent = call.sequence[start:end], call.prompt.agent
             yield Segment(tokens, start, kv, nbytes, call.salt, agent, "reply" if start >= prompt_length else "prompt")

@@ -1,5 +1,6 @@
 """The one thread that runs an engine's forward passes."""
 
+import os
 import threading
 from collections import Counter
 from queue import SimpleQueue
@@ -15,15 +16,21 @@ from kvcomm.engine.request import Request
 from kvcomm.engine.running import Running
 from kvcomm.errors import Cancelled, InvalidRequest
 from kvcomm.hf.executor import Executor
+from kvcomm.kv.layout import free_memory
 
 
 class Worker:
-    """Takes turns: prefill one waiting call, then decode one token for every running call."""
+    """Takes turns: prefill one waiting call, then decode one token for every running call.
+
+    Calls wait while the buffers of those that are running fill half of the memory that was free at the start.
+    """
 
     def __init__(self, executor: Executor, memory: Memory) -> None:
         self._executor, self._memory = executor, memory
         self._waiting: SimpleQueue[tuple[Call[Any], Request] | None] = SimpleQueue()
         self._running: list[Running] = []
+        self._most_tokens = free_memory(executor.layout.devices) // 2 // executor.layout.bytes_per_token
+        self._process = os.getpid()
         self._changed = threading.Condition()  # guards the three below
         self._unfinished = 0
         self._totals: Counter[str] = Counter()
@@ -41,6 +48,8 @@ class Worker:
     def check_usable(self) -> None:
         if self.stopped:
             raise InvalidRequest("the engine is closed")
+        if os.getpid() != self._process:
+            raise InvalidRequest("an engine's worker doesn't survive a fork; start processes with the spawn method")
         if threading.current_thread() is self._thread:
             raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
 
@@ -71,7 +80,8 @@ class Worker:
             while not (self.stopped and not self._unfinished):
                 if not self._running and self._waiting.empty():
                     disband_team()
-                if not self._running or not self._waiting.empty():
+                room = sum(len(running.call.tokens) for running in self._running) < self._most_tokens
+                if not self._running or (room and not self._waiting.empty()):
                     self._admit()
                 self._decode()
 

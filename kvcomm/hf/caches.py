@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -73,16 +74,16 @@ def move_cache(layout: KVLayout, cache: DynamicCache, offset: int, drop_num: int
     """A new cache without the first `drop_num` tokens, and with the rest moved by `offset` positions."""
     layers = _layers_of(layout, cache)
     length = layers[0].keys.shape[2]
-    if not isinstance(offset, int):
+    if not isinstance(offset, Integral):
         raise InvalidRequest(f"offset must be a whole number, got {offset!r}")
-    if not isinstance(drop_num, int) or not 0 <= drop_num <= length:
+    if not isinstance(drop_num, Integral) or not 0 <= drop_num <= length:
         raise InvalidRequest(f"drop_num must be a whole number from 0 to the cache's {length} tokens, got {drop_num!r}")
 
     def move(tensor_layout: TensorLayout, tensor: Tensor) -> Tensor:
         kept = tensor[:, :, drop_num:]
         if tensor_layout.rotation is None:
             return kept
-        return tensor_layout.rotation.shift(offset, kept.device)(kept, torch.empty_like(kept))
+        return tensor_layout.rotation.shift(int(offset), kept.device)(kept, torch.empty_like(kept))
 
     return to_dynamic_cache(
         LayerKV(*map(move, layer.tensors, kv)) for layer, kv in zip(layout.layers, layers, strict=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvcomm.errors import ModelError
 from kvcomm.hf.attention import PartialAttention
 from kvcomm.hf.caches import BufferCache, cache_argument
 from kvcomm.hf.loading import context_length
@@ -43,6 +44,8 @@ class Executor:
 
     def prefill(self, tokens: Tokens, stored: Iterable[Reuse], computed: Tokens, room: int) -> tuple[Sequence, Tensor]:
         """Assemble `stored` in a new buffer of `room` tokens, and compute the ascending positions `computed`."""
+        if self.model.training:
+            raise ModelError("the model is in training mode, where dropout would spoil stored KV; call model.eval()")
         sequence = Sequence(self.layout.allocate(room))
         assemble(self.layout, sequence.buffer, stored)
         return sequence, self._forward(sequence, tokens[computed], computed)

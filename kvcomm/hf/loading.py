@@ -37,7 +37,12 @@ class ModelSource:
         return self._load(AutoTokenizer)
 
     def model(self, dtype: torch.dtype | str, device_map: Any) -> Any:
-        return self._load(AutoModelForCausalLM, dtype=dtype, device_map=device_map)
+        model, info = self._load(AutoModelForCausalLM, dtype=dtype, device_map=device_map, output_loading_info=True)
+        if missing := sorted(info["missing_keys"]):  # transformers has made them up at random
+            raise ModelError(
+                f"can't load the model {self.name!r}: it lacks {len(missing)} weights, such as {missing[0]}"
+            )
+        return model
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
         with self._explained():

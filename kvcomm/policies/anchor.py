@@ -55,7 +55,8 @@ class Anchor(Policy):
                 _learn=partial(self._learn, context, list(failed)),
             )
         reuse = [Reuse(match) for match in context.matches if match.kind == "conversation"]
-        uses, overhang = [], []
+        uses = []
+        overhang: list[int] = []
         for run, weights in passed.items():
             reuse += _corrected(context, run, weights)
             overhang += range(run.start + min(map(len, weights)), run.end)
@@ -67,8 +68,8 @@ class Anchor(Policy):
     def _gate(self, context: Context, run: Match) -> _Weights | str:
         """The anchors' weights, or why they can't be trusted."""
         pool = context._anchors(context._route(run))
-        for anchor in pool:
-            # Text that recurs, such as a standing instruction, would otherwise wait for a second anchor for ever.
+        for anchor in pool if self.threshold else ():
+            # Anchors of one recurring text are all equally near to it, so by their entropy it would never pass.
             if anchor.signature.source == Signature.source_of(run) and len(anchor) >= len(run):
                 return {anchor: 1.0}
         longest = sorted(map(len, pool), reverse=True)
@@ -76,12 +77,12 @@ class Anchor(Policy):
             run = replace(run, end=run.start + longest[1])
         anchors = [anchor for anchor in pool if len(anchor) >= len(run)]
         if len(anchors) < 2:
-            return f"its route has {len(anchors)} of the 2 anchors needed that are at least as long"
+            return f"its route has {len(anchors)} of the 2 anchors needed: at least as long, and from finished requests"
         distances = Signature.of(context._layout, run).distances([anchor.signature for anchor in anchors])
         weights = torch.softmax(-distances, 0)
         entropy = float(torch.special.entr(weights).sum()) * log2(torch.e)
         limit = self.threshold * log2(len(anchors))
-        if not entropy <= limit + 1e-9:  # also when it isn't a number
+        if not (limit and entropy <= limit * (1 + 1e-9)):  # also when it isn't a number
             return f"the entropy of its anchors' weights is {entropy:.2f} bits, above the gate's {limit:.2f}"
         weights[weights < _NEGLIGIBLE * weights.max()] = 0
         shares = (weights / weights.sum()).tolist()

@@ -44,6 +44,9 @@ class Plan:
     _updates: Sequence[Update] = ()  # staged if the call succeeds
     _learn: Callable[[KVHandle], Iterable[Update]] | None = None  # given the prompt's KV, if all of it is exact
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reuse", tuple(self.reuse))  # it is read more than once, so no generator will do
+
 
 class Policy(ABC):
     """Decides which tokens are reused, with what correction, and which are computed.

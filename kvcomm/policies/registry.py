@@ -1,8 +1,11 @@
 """Policies by name."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from kvcomm.config import fold_keys
 from kvcomm.errors import ConfigError
@@ -29,10 +32,13 @@ def resolve_policy(spec: PolicySpec) -> Policy:
         return spec
     settings = fold_keys(spec.items()) if isinstance(spec, Mapping) else {"name": spec}
     name = settings.pop("name", DEFAULT)
-    known = settings_of(name)
-    for key in settings:
+    known: dict[str, Any] = {field.name: field.type for field in fields(_named(name))}
+    for key, value in settings.items():
         if key not in known:
             raise ConfigError(f"the {name} policy has no setting {key!r}; it has {', '.join(known) or 'none'}")
+        if isinstance(value, str):  # YAML reads "0.5" in quotes, and even 1e-2, as text
+            with suppress(ValueError):  # the policy's own check then names it
+                settings[key] = TypeAdapter(known[key]).validate_python(value)
     policy: Policy = _named(name)(**settings)
     return policy
 

@@ -61,18 +61,16 @@ class PrefixIndex(Generic[Item]):
 
     def find(self, tokens: Tokens, salt: str, visible: Callable[[Item], bool]) -> list[Hit[Item]]:
         """The items that make up the longest stored prefix of `tokens`, in order."""
-        hits: list[Hit[Item]] = []
-        hasher, start, hashed = hashlib.sha256(), 0, 0
-        while start < len(tokens):
+        # Concurrent requests store the same tokens cut in different places, so every item's end is followed up.
+        paths: dict[int, list[Hit[Item]]] = {0: []}
+        hasher, hashed = hashlib.sha256(), 0
+        while (start := min((end for end in paths if hashed <= end < len(tokens)), default=None)) is not None:
             hasher.update(tokens[hashed : start + 1].tobytes())
             hashed = start + 1
-            items = filter(visible, self.table.get((salt, hasher.digest())))
-            found = [Hit(start, start + common_length(item.tokens, tokens[start:]), item, 0) for item in items]
-            if not found:
-                break
-            hits.append(max(found, key=len))
-            start = hits[-1].end
-        return hits
+            for item in filter(visible, self.table.get((salt, hasher.digest()))):
+                hit = Hit(start, start + common_length(item.tokens, tokens[start:]), item, 0)
+                paths.setdefault(hit.end, [*paths[start], hit])
+        return paths[max(paths)]
 
 
 class RunIndex(Generic[Item]):

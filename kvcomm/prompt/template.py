@@ -8,6 +8,7 @@ from kvcomm.errors import ConfigError, InvalidRequest
 
 _BRACED = re.compile(r"\{(?P<escaped>\{[^\W\d][\w-]*\})\}|\{(?P<name>[^\W\d][\w-]*)\}")
 _PLACEHOLDER = re.compile(r"user_question|(?P<kind>agent|condition)_(?P<id>[\w-]+)_(?P<when>current|history)")
+_SPACED = re.compile(rf"\{{(?= |[\w-]+ ) *(?:{_PLACEHOLDER.pattern}) *\}}")
 _KNOWN = "{user_question}, {agent_ID_current}, {agent_ID_history}, {condition_ID_current} and {condition_ID_history}"
 
 
@@ -60,6 +61,8 @@ class Template:
         for role, text in self._texts().items():
             if not isinstance(text, str):
                 raise ConfigError(f"a template's {role} text must be a string, not {type(text).__name__}")
+            if spaced := _SPACED.search(text):
+                raise ConfigError(f"the placeholder {spaced[0]!r} has spaces inside its braces")
         if not any(self._texts().values()):
             raise ConfigError("a template needs a system or a user text")
         for name in self.placeholders:

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -162,3 +164,26 @@ def test_a_mistake_in_bench_speed_is_one_line(kvcomm, flags, cause):
     status, out, err = kvcomm("bench", "speed", *flags)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
+
+
+def test_bench_speed_refuses_a_budget_that_would_make_the_floor_false(kvcomm):
+    status, out, err = kvcomm("bench", "speed", "--random-weights", "tiny", "--memory", "50kB", *SMALL)
+    assert (status, out) == (1, "")
+    assert err.endswith("raise --memory\n")
+
+
+def test_a_prompt_that_earlier_replies_overfill_names_its_agent(kvcomm, team):
+    status, _, err = kvcomm("run", team(), "--question", text(1, 2020), "--max-new-tokens", 30, "--json")
+    assert status == 1
+    assert err.startswith("kvcomm: --question: agent second: the prompt is")
+
+
+def test_a_terminal_without_unicode_gets_escapes(team):
+    command = [Path(sys.executable).with_name("kvcomm"), "run", team(), "--question", "Zoë"]
+    done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"}, timeout=120)
+    assert done.returncode == 0
+    assert b"Zo\\xeb" in done.stdout
+
+
+def test_version(kvcomm):
+    assert kvcomm("--version") == (0, f"kvcomm {version('kvcomm')}\n", "")

@@ -53,6 +53,7 @@ def test_agents_run_after_those_they_read_and_later_rounds_see_earlier_replies(t
         ("agent: [{name: a}]", "unknown key 'agent'"),
         ("agents: [{name: a}]\nanswer: b", "answer names the unknown agent"),
         ("agents: [{name: a}]\nengine: {size: 1}", "engine: unknown key 'size'"),
+        ("agents: [{name: a, user: '{user_question}{agent_a_history}'}]", "set `rounds`"),
         ("agents: []", "at least one agent"),
         ("", "'agents' is missing"),
     ],

@@ -55,13 +55,16 @@ def test_abandoned_requests_are_evicted(make_llm):
     assert (stats["open_requests"], stats["staged_bytes"]) == (0, 0)
 
 
-def test_a_request_that_was_evicted_while_idle_goes_on(make_llm):
+@pytest.mark.parametrize("by_uid", [False, True])
+def test_a_request_that_was_evicted_while_idle_is_still_one_transaction(make_llm, by_uid):
     llm = make_llm(config={"memory": BUDGET})
-    with llm.request() as idle:
+    with llm.request("idle") as idle:
+        llm.prefill(chat(1, text("early")), request=idle)
         for seed in range(30):
             team_request(llm, seed)
-        assert llm.engine.stats()["open_requests"] == 0
-        llm.prefill(chat(1, text("late")), request=idle)
+        assert llm.engine.stats()["staged_bytes"] == 0
+        llm.prefill(chat(1, text("late")), request="idle" if by_uid else idle)
+    assert llm.engine.stats()["open_requests"] == 0
     assert llm.prefill(chat(1, text("late"))).report.computed_tokens == 1
 
 
@@ -77,3 +80,4 @@ def test_a_budget_too_small_for_a_prompt_costs_only_time(make_llm, memory):
     for system in (1, 2, 1):
         assert logit_error(llm, chat(system, text(1, 200)), request="uid") < 1e-4
         assert llm.engine.stats()["bytes"] <= memory
+    assert llm.engine.stats()["dropped"] >= 3

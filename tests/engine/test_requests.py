@@ -19,7 +19,7 @@ def test_a_request_sees_its_own_segments_at_once_and_others_see_them_after_its_c
         llm.prefill(chat(1, text(1)), request=request)
         assert llm.prefill(chat(2, text(1)), request=request, policy="rotate").report.reused_tokens >= 40
         assert llm.prefill(chat(1, text(1)), request="other", policy="rotate").report.computed_tokens > 60
-        llm.engine.discard_request("other")
+        llm.engine.discard_request(llm.request("other"))
     assert llm.prefill(chat(1, text(1))).report.computed_tokens == 1
 
 
@@ -78,7 +78,7 @@ def test_a_call_that_raises_frees_its_memory_and_later_commits_go_on(llm, monkey
 def test_a_fault_while_storing_costs_the_call_nothing(llm, monkeypatch):
     monkeypatch.setattr(type(llm.engine._executor.layout), "copy", lambda *_: 1 / 0)
     assert logit_error(llm, chat(1, text(1))) < 1e-4
-    assert llm.engine.stats()["bytes"] == 0
+    assert (llm.engine.stats()["bytes"], llm.engine.stats()["dropped"]) == (0, 1)
 
 
 def test_a_late_agent_and_a_second_team_each_learn_their_own_routes(make_llm):

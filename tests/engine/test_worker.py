@@ -1,4 +1,5 @@
 import asyncio
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -126,3 +127,20 @@ def test_8_threads_with_exceptions_and_cancellations_leave_no_request_state(llm)
     assert logit_error(llm, chat(1, text(1)), policy="prefix") < 1e-4
     llm.engine.reset()
     assert llm.engine.stats()["bytes"] == 0
+
+
+def test_calls_wait_while_running_buffers_fill_their_share_of_memory(llm):
+    llm.engine._worker._most_tokens = 150
+    steps = []
+    step = llm.engine._executor.step
+    llm.engine._executor.step = lambda sequences, tokens: steps.append(len(sequences)) or step(sequences, tokens)
+    streams = [llm.stream(chat(seed, "bam"), max_new_tokens=60) for seed in range(6)]
+    assert [len(stream.result.token_ids) for stream in streams] == [60] * 6
+    assert max(steps) == 2
+
+
+def test_a_call_in_a_forked_process_is_an_error_and_no_hang(llm, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(InvalidRequest, match="fork"):
+            llm.prefill(chat(1, "bam"))

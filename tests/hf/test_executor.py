@@ -185,3 +185,9 @@ def test_cuda_gives_what_the_cpu_gives(make_llm, policy):
             found = llm.prefill(chat(2, text(seed, 400)))
         logits.append(found.logits.cpu())
     assert error(*logits) < 1e-3
+
+
+def test_a_model_put_in_training_mode_is_refused(llm):
+    llm.model.train()
+    with pytest.raises(ModelError, match="training mode"):
+        llm.prefill(chat(1, A))

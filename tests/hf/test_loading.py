@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from kvcomm import ConfigError, LLMChat, ModelError
 from kvcomm.hf.random_model import RandomSource
@@ -65,3 +66,18 @@ def test_the_8b_shape_has_llama_3_1s_parameter_count():
 
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(RandomSource("8B", "").config()).num_parameters() == 8_030_261_248
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(model_folder, tmp_path):
+    folder = Path(shutil.copytree(model_folder, tmp_path / "model"))
+    weights = load_file(folder / "model.safetensors")
+    kept = {name: weight.clone() for name, weight in weights.items() if ".layers.2." not in name}
+    save_file(kept, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=r"lacks 9 weights, such as model\.layers\.2"):
+        LLMChat(folder)
+
+
+def test_a_named_model_whose_chats_were_dropped_takes_new_settings_and_keeps_its_weights(model_folder):
+    model = LLMChat(model_folder).model
+    with LLMChat(model_folder, config={"memory": "1MB"}) as llm:
+        assert (llm.model, llm.engine.stats()["memory"]) == (model, 10**6)

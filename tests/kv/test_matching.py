@@ -130,3 +130,9 @@ def test_nothing_crosses_salts(llm):
     assert report.computed_tokens == report.prompt_tokens
     assert team_request(llm, 4, salt="two", policy={"threshold": 1})[1].report.reused_tokens == 0
     assert team_request(llm, 4, salt="one", policy={"threshold": 1})[1].report.reused_tokens > 0
+
+
+def test_exact_copies_kept_for_prefixes_never_become_a_second_base(llm):
+    for number, order in enumerate(permutations([A, B, C])):
+        spans = llm.prefill(chat(number, *order), agent=str(number), policy="anchor").report.spans
+        assert {span.producer for span in spans} == ({None, "0"} if number else {None})

@@ -139,6 +139,12 @@ def test_an_anchor_of_the_very_same_text_restores_its_true_kv(llm):
     assert error(*last) < 1e-4
 
 
+def test_a_threshold_of_0_shuts_the_gate_even_for_the_very_same_text(llm):
+    llm.prefill(chat(1, text("same")))
+    reports = [llm.prefill(chat(2, "?" * count, text("same")), policy=Anchor(0)).report for count in range(1, 5)]
+    assert [report.reused_tokens for report in reports] == [0] * 4
+
+
 def test_max_anchors_and_window_take_effect(llm):
     for seed in range(6):
         team_request(llm, seed, words=20 + 10 * seed, policy=Anchor(max_anchors=3, window=1))

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from kvcomm import ConfigError
-from kvcomm.policies import Plan, Policy, Reuse
+from kvcomm.policies import Anchor, Plan, Policy, Reuse
 from kvcomm.policies.registry import POLICIES, resolve_policy, settings_of
 from tests.support import chat, error, logit_error, stock_logits, team_request, text
 
@@ -60,7 +60,7 @@ def test_a_correction_gets_copies_that_do_not_depend_on_position(llm):
             seen.append(keys[:, :, -30:].clone())
         keys.zero_()
 
-    noting = Own(lambda context: Plan(reuse=[Reuse(match, note) for match in context.matches]))
+    noting = Own(lambda context: Plan(reuse=(Reuse(match, note) for match in context.matches)))
     for salt, opening in (("near", "?"), ("far", text("far", 300))):
         llm.prefill(chat(1, opening, text(1)), salt=salt)
         assert llm.prefill(chat(2, text(1)), salt=salt, policy=noting).report.policy == "own"
@@ -92,3 +92,9 @@ def test_a_wrong_plan_is_refused(llm, make, cause):
 def test_an_unknown_policy_or_setting_is_named(llm, spec, cause):
     with pytest.raises(ConfigError, match=cause):
         llm.generate(chat(1, "bam"), policy=spec)
+
+
+def test_settings_typed_as_text_are_read_as_numbers():
+    assert resolve_policy({"Name": "Anchor", "threshold": "1e-1", "window": "3"}) == Anchor(0.1, window=3)
+    with pytest.raises(ConfigError, match="threshold must be a number"):
+        resolve_policy({"threshold": "0,5"})

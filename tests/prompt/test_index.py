@@ -89,3 +89,10 @@ def test_removing_an_item_leaves_no_entry():
     index.add(item)
     index.table.remove(item)
     assert len(index.table) == 0
+
+
+def test_a_longer_item_that_leads_nowhere_does_not_hide_a_stored_prefix():
+    index, sequence = PrefixIndex(), np.arange(100)
+    for start, end in [(0, 30), (0, 20), (20, 100)]:
+        index.add(Item(sequence[start:end], start), sequence)
+    assert [(hit.start, hit.end) for hit in index.find(sequence, "", anything)] == [(0, 20), (20, 100)]

@@ -47,3 +47,9 @@ def test_an_unknown_placeholder_is_named(name):
 def test_a_missing_value_is_named(values):
     with pytest.raises(InvalidRequest, match="user_question"):
         Template(user="{user_question}").fill(**values)
+
+
+@pytest.mark.parametrize("text", ["{ user_question }", "{agent_a_current }", "{{ user_question }}"])
+def test_a_placeholder_with_spaces_in_its_braces_is_not_taken_for_text(text):
+    with pytest.raises(ConfigError, match="spaces"):
+        Template(user=text)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from kvcomm import LLMChat
+from kvcomm import ConfigError, LLMChat
 from kvcomm.engine.results import Prefill, Reply
 from kvcomm.policies import Context, Plan, Policy, Prefix
 from kvcomm_agents.bench.stock import time_stock
@@ -80,7 +80,7 @@ class SpeedBench:
             self._found.seed_requests[name] = number
             if all(sample.reused_tokens for sample in self._warm(name, turns)[1:]):
                 return
-        self._progress(f"{name} still computes some calls whole; --threshold 1 opens the anchor policy's gate")
+        self._progress(f"{name} still computes some calls whole: its gate is shut (--threshold), or --memory is short")
 
     def _warm(self, name: str, turns: list[Turn]) -> list[Sample]:
         with self._llm.request(name):
@@ -98,6 +98,8 @@ class SpeedBench:
                 for name in self._policies:
                     samples[name][turn.agent].append(self._call(name, turn))
                 floor = llm.prefill(turn.messages, agent=turn.agent, request="prefix", salt="prefix", policy=Floor())
+                if floor.report.computed_tokens > FLOOR_TOKENS:
+                    raise ConfigError("the engine's budget can't hold the prompts being measured; raise --memory")
                 samples["floor"][turn.agent].append(Sample.of(floor))
 
     def _call(self, name: str, turn: Turn) -> Sample:

@@ -8,10 +8,11 @@ from typer import Argument, Option
 
 from kvcomm import ConfigError, InvalidRequest, KVCommConfig
 from kvcomm.config import fold_keys
+from kvcomm.errors import named_in_errors
 from kvcomm_agents.commands import options
 from kvcomm_agents.questions import Question, read_questions
 from kvcomm_agents.team import Outcome, Team
-from kvcomm_agents.terminal import show, show_calls, show_json
+from kvcomm_agents.terminal import note, show, show_calls, show_json
 
 if TYPE_CHECKING:
     from kvcomm.hf.loading import ModelSource
@@ -59,7 +60,7 @@ def run(
         for number, each in enumerate(questions, 1):
             if not as_json:
                 show(f"Question {number} of {len(questions)}: {each.text}\n", "bold")
-            with each.named_in_errors():
+            with named_in_errors(each.where):
                 outcome = team.run(llm, each.text, speaker)
             if as_json:
                 show_json(_row(each, outcome))
@@ -68,6 +69,8 @@ def run(
                 replies += outcome.replies
         if len(questions) > 1 and not as_json:
             show_calls(f"Summed over {len(questions)} questions, under {llm.policy}", replies)
+        if dropped := llm.engine.stats()["dropped"]:
+            note(f"kvcomm: {dropped} pieces of KV couldn't be kept for reuse; a larger --memory may help")
 
 
 def _questions(question: str | None, path: Path | None, limit: int | None) -> list[Question]:
@@ -102,7 +105,7 @@ def _check_lengths(source: "ModelSource", team: Team, questions: list[Question])
     codec = ChatCodec(tokenizer, length)
     readers = [agent for agent in team.agents if "user_question" in agent.template.placeholders]
     for question in questions:
-        with question.named_in_errors():
+        with named_in_errors(question.where):
             for agent in readers:
                 codec.encode_chat(agent.template.fill(**team.opening_values(question.text)))
     return tokenizer
