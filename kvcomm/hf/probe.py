@@ -14,8 +14,9 @@ from kvcomm.kv.layout import KVLayout, LayerKV, LayerLayout, TensorLayout
 from kvcomm.kv.rope import Rotation
 
 _TOKENS, _OFFSET = 16, 1000
-# Relative error. The right rotation is off by about 1e-5 in fp32 and 1e-2 in bf16, and a wrong one by 0.5 or more.
-_FP32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.1
+# Relative error. A wrong rotation is off by 0.5 or more. The right one is off by about 1e-5 in fp32, and in bf16 by an
+# amount that grows with depth: 0.05 at the last of 32 layers.
+_FP32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.2
 
 
 @torch.no_grad()
