@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvcomm import ConfigError, InvalidRequest
 from kvcomm.config import fold_keys
+from kvcomm_agents.files import open_text
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,9 @@ class Question:
 
 def read_questions(path: Path, limit: int | None = None) -> list[Question]:
     """Each line is an object with a `question` and, optionally, an `answer` whose last part follows "####"."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-            questions = [_parse(line, f"{path}, line {number}") for number, line in islice(lines, limit)]
-    except OSError as error:
-        raise InvalidRequest(f"can't read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"{path} isn't UTF-8 text; save it as UTF-8") from None
+    with open_text(path) as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        questions = [_parse(line, f"{path}, line {number}") for number, line in islice(lines, limit)]
     if not questions:
         raise InvalidRequest(f"{path} has no questions")
     return questions

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 
 from kvcomm import InvalidRequest
 from kvcomm.prompt.codec import ChatCodec
+from kvcomm_agents.files import open_text
 
 _SHINGLE = 6  # words
 _CHARACTERS_PER_TOKEN = 16  # more than prose has under any tokenizer
@@ -17,12 +18,11 @@ def read_prose(path: Path | None) -> str:
 
     A sentence that repeats six words of an earlier one is left out, so that nothing is reused by accident.
     """
-    try:
-        paragraphs = [path.read_text(encoding="utf-8-sig")] if path else list(_python_reference())
-    except OSError as error:
-        raise InvalidRequest(f"can't read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"{path} isn't UTF-8 text; save it as UTF-8") from None
+    if path:
+        with open_text(path) as file:
+            paragraphs = [file.read()]
+    else:
+        paragraphs = list(_python_reference())
     seen: set[tuple[str, ...]] = set()
     kept: list[str] = []
     for sentence in (sentence for paragraph in paragraphs for sentence in re.split(r"(?<=[.!?])\s", paragraph)):
