@@ -3,12 +3,6 @@ version: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_new_tokens: 128
 
-policy:
-  name: anchor
-  threshold: 0.3
-  max_anchors: 20
-  window: 5
-
 agents:
   - name: analyst
     system: >-

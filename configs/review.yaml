@@ -3,11 +3,6 @@ version: 1
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 max_new_tokens: 40
 
-# The gate is open, so that the team reuses after only two reports.
-policy:
-  name: anchor
-  threshold: 1
-
 agents:
   - name: reporter
     system: You read incident reports and say what went wrong. You answer in one short sentence.

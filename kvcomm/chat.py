@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from time import perf_counter
 from typing import Any, Self, TypedDict, Unpack
@@ -13,6 +13,7 @@ import torch
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call, GenerateCall, Order, PrefillCall, ReplayCall, Result
 from kvcomm.engine.engine import KVCOMMEngine
+from kvcomm.engine.preload import preload_calls
 from kvcomm.engine.request import Request
 from kvcomm.engine.results import Prefill, Reply
 from kvcomm.engine.stream import Stream
@@ -146,6 +147,22 @@ class LLMChat:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
         return self._run(PrefillCall(self._order(perf_counter(), messages, **options)))
 
+    def preload(self, texts: str | Iterable[str], salt: str | None = None) -> None:
+        """Compute and store documents, so that later prompts reuse them wherever they stand, under any policy.
+
+        Each is computed alone, and ranked for `qcfuse`. If one is refused, or all together don't fit, none is stored.
+        """
+        self.engine._require_movable("preload")
+        if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
+            raise InvalidRequest(f"texts must be a string or a list of strings, not {type(texts).__name__}")
+        self._check_call(salt=salt)
+        with self.request() as request:
+            documents = [texts] if isinstance(texts, str) else texts
+            for call in preload_calls(
+                documents, self._codec, self.engine._executor, self.engine._memory, salt or "", request
+            ):
+                self._run(call)
+
     def close(self) -> None:
         """Leave the engine. The last chat to do so closes it."""
         self._closed = True
@@ -179,15 +196,18 @@ class LLMChat:
             self.engine._require_movable(f"the {policy.name} policy")
         return policy
 
+    def _check_call(self, **names: object) -> None:
+        if self._closed:
+            raise InvalidRequest("this chat is closed")
+        for name, value in names.items():
+            if not isinstance(value, str | None):
+                raise InvalidRequest(f"{name} must be a string, got {value!r:.60}")
+
     def _order(self, started: float, messages: Messages, **options: Unpack[CallOptions]) -> Order:
         if unknown := options.keys() - CallOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        if self._closed:
-            raise InvalidRequest("this chat is closed")
         agent, salt, policy = options.get("agent"), options.get("salt"), options.get("policy")
-        for name, value in (("agent", agent), ("salt", salt)):
-            if not isinstance(value, str | None):
-                raise InvalidRequest(f"{name} must be a string, got {value!r:.60}")
+        self._check_call(agent=agent, salt=salt)
         chosen = self._policy(self.policy if policy is None else policy)
         prompt = self._codec.encode_chat(messages, tool_schemas(options.get("tools")), agent)
         return Order(prompt, chosen, salt or "", options.get("request"), started)

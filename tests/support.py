@@ -4,6 +4,7 @@ import random
 from functools import cache
 
 import torch
+from torch.nn.functional import kl_div
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvcomm import Template
@@ -43,7 +44,7 @@ def tiny_model(family="llama", seed=0, attention="sdpa", **settings):
 
 
 def text(seed, words=40):
-    return " ".join(random.Random(seed).choices(WORDS, k=words))
+    return " ".join(random.Random(str(seed) if isinstance(seed, tuple) else seed).choices(WORDS, k=words))
 
 
 def chat(system, *passages):
@@ -102,3 +103,27 @@ def team_request(llm, seed, request=None, words=40, **options):
     llm.replay(WRITER.fill(user_question=question), reply, agent="writer", request=request, **options)
     messages = READER.fill(user_question=question, agent_writer_current=reply)
     return messages, llm.prefill(messages, agent="reader", request=request, **options)
+
+
+@torch.no_grad()
+def measured_kl(llm, messages, found, reply=None):
+    """KL(stock ‖ found), by the stock model alone: along `reply`, or along 32 tokens of its own greedy one."""
+    reply = torch.tensor([reply or stock_tokens(llm, messages, 32)], device=llm.model.device)
+    length = found.input_ids.shape[1]
+    dense = llm.model(torch.cat([found.input_ids, reply[:, :-1]], 1)).logits[0, length - 1 :]
+    served = torch.cat([found.logits[None], stock_pass(llm.model, reply, found.cache, length)[:-1]])
+    return float(kl_div(served.log_softmax(-1), dense.log_softmax(-1), log_target=True, reduction="batchmean"))
+
+
+def positions(report, reason):
+    """Those of the spans whose reason has these words."""
+    return [at for span in report.spans if reason in (span.reason or "") for at in range(span.start, span.end)]
+
+
+def train(llm, seeds, **options):
+    """Take requests through the team, each with its audits. Returns the reader's messages and prefill for each."""
+    found = []
+    for seed in seeds:
+        found.append(team_request(llm, seed, words=100, **options))
+        llm.engine.drain()
+    return found

@@ -166,4 +166,7 @@ def test_the_public_names_are_these():
     errors = {"Cancelled", "ConfigError", "ContextLengthExceeded", "InvalidRequest", "KVCommError", "ModelError"}
     assert set(kvcomm.__all__) == {"KVCOMMEngine", "KVCommConfig", "LLMChat", "Template", *errors}
     assert all(issubclass(getattr(kvcomm, name), kvcomm.KVCommError) for name in errors)
-    assert set(kvcomm.policies.__all__) == {"Anchor", "Context", "Dense", "Plan", "Policy", "Prefix", "Reuse", "Rotate"}
+    assert set(kvcomm.policies.__all__) == {
+        *("Anchor", "CacheBlend", "Dense", "Epic", "Learned", "Prefix", "QCFuse", "Rotate"),
+        *("Context", "Plan", "Policy", "Reuse"),
+    }

@@ -82,7 +82,7 @@ def test_the_demo_reuses_in_every_call_after_the_first(capsys):
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
     assert re.findall(r"all .* (\d) of 3", out) == ["0", "2"]
-    assert "manager: First, send the alarm" in out.split("With Anchor")[0]
+    assert "manager: First, send the alarm" in out.split("With Learned")[0]
 
 
 @pytest.mark.slow

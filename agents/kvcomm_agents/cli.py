@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from kvcomm import KVCommError
-from kvcomm_agents.commands.bench import speed
 from kvcomm_agents.commands.demo import demo
+from kvcomm_agents.commands.quality import quality
 from kvcomm_agents.commands.run import run
+from kvcomm_agents.commands.speed import speed
 from kvcomm_agents.terminal import note
 
 app = typer.Typer(help="Run and measure teams of LLM agents that share KV cache.", add_completion=False)
@@ -18,6 +19,7 @@ app.command()(run)
 app.command()(demo)
 app.add_typer(bench, name="bench")
 bench.command()(speed)
+bench.command()(quality)
 
 
 def _show_version(wanted: bool) -> None:

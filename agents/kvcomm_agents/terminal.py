@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from kvcomm.engine.engine import Stats
     from kvcomm.engine.results import Reply
 
 ROW_VERSION = 1
@@ -71,3 +72,16 @@ def show_calls(title: str, replies: Sequence["Reply"]) -> None:
     rows = [row(agent, [reply for reply in replies if reply.report.agent == agent]) for agent in agents]
     columns = ["agent", "exact", "reused", "computed", "calls that reused", "time to first token"]
     show_table(title, columns, [*rows, row("all", replies)])
+
+
+def show_audits(stats: "Stats") -> None:
+    """What the audits found on each route, if there were any."""
+
+    def row(route: str, found: Mapping[str, Any]) -> list[str]:
+        kl, top_token = found["audited_kl"], found["audited_top_token"]
+        return [route, str(found["audits"]), *(["", ""] if kl is None else [f"{kl:.4f}", f"{top_token:.1%}"])]
+
+    if stats["audits"]:
+        rows = [row(f"{each['producer']} to {each['reader']}, {each['slot']}", each) for each in stats["routes"]]
+        title = f"Audited against the dense model, in {stats['audit_seconds']:.1f} s after the replies"
+        show_table(title, ["route", "audits", "mean KL", "same top token"], [*rows, row("all, in this run", stats)])

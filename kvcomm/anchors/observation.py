@@ -38,8 +38,12 @@ class Signature:
             rows.append((keys if layer.values.rotation else values)[0].transpose(0, 1).to(device))
         alike = len({row.shape for row in rows}) == 1
         values = torch.cat(rows if alike else [row.flatten(1) for row in rows], dim=1).flatten(1)
+        return cls.from_values(cls.source_of(match), values)
+
+    @classmethod
+    def from_values(cls, source: tuple[int, int], values: Tensor) -> "Signature":
         norms = torch.linalg.vector_norm(values, dim=1, dtype=torch.float32).cpu().double()
-        return cls(cls.source_of(match), values, norms.square().cumsum(0).tolist())
+        return cls(source, values, norms.square().cumsum(0).tolist())
 
     @staticmethod
     def source_of(match: Match) -> tuple[int, int]:
@@ -69,6 +73,14 @@ class Observation:
     nbytes: int
     uses: int = 0
 
+    @classmethod
+    def of(
+        cls, layout: KVLayout, signature: Signature, change: KV, literal_tokens: bytes, literal: KV | None
+    ) -> "Observation":
+        following = layout.nbytes(literal.layers[0].keys.shape[2] if literal else 0)
+        nbytes = signature.values.nbytes + 32 * len(signature) + layout.nbytes(len(signature)) + following
+        return cls(signature, change, literal_tokens, literal, nbytes)
+
     def __len__(self) -> int:
         return len(self.signature)
 
@@ -78,8 +90,7 @@ def observe(layout: KVLayout, truth: KVHandle, run: Match, literal: range, liter
     signature = Signature.of(layout, run)
     change = _unrotated_copy(layout, truth, range(run.start, run.end), minus=Unrotated.base(layout, run))
     following = _unrotated_copy(layout, truth, literal) if literal else None
-    nbytes = signature.values.nbytes + 32 * len(run) + layout.nbytes(len(run)) + layout.nbytes(len(literal))
-    return Observation(signature, change, literal_tokens, following, nbytes)
+    return Observation.of(layout, signature, change, literal_tokens, following)
 
 
 def _unrotated_copy(layout: KVLayout, truth: KVHandle, span: range, minus: Unrotated | None = None) -> KV:

@@ -1,7 +1,4 @@
-"""The anchors of every route, and the updates that a request stages for them."""
-
-from dataclasses import dataclass
-from typing import Protocol
+"""The anchors of every route."""
 
 from kvcomm.anchors.observation import Observation, Route
 
@@ -24,6 +21,9 @@ class AnchorPool:
         """A full route first drops the least used of its `window` oldest anchors."""
         while len(self.routes.get(route, ())) >= max_anchors:
             self._drop(route, min(self.routes[route][:window], key=lambda anchor: anchor.uses))
+        self.append(route, anchor)
+
+    def append(self, route: Route, anchor: Observation) -> None:
         self.routes[route] = (*self.routes.get(route, ()), anchor)
         self._consulted[route] = self._clock
         self.nbytes += anchor.nbytes
@@ -46,40 +46,3 @@ class AnchorPool:
         self.routes[route] = tuple(other for other in self.routes[route] if other is not anchor)
         if not self.routes[route]:
             del self.routes[route], self._consulted[route]
-
-
-class Update(Protocol):
-    """An entry in a request's log. Entries are applied to the live pool, so concurrent requests lose none."""
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def apply(self, pool: AnchorPool) -> None: ...
-
-
-@dataclass(frozen=True, eq=False)
-class AddAnchor:
-    route: Route
-    anchor: Observation
-    max_anchors: int
-    window: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.anchor.nbytes
-
-    def apply(self, pool: AnchorPool) -> None:
-        pool.add(self.route, self.anchor, self.max_anchors, self.window)
-
-
-@dataclass(frozen=True, eq=False)
-class CountUse:
-    """Names the anchor by its source, so that a log never keeps an evicted one alive."""
-
-    route: Route
-    source: tuple[int, int]
-    nbytes: int = 512
-
-    def apply(self, pool: AnchorPool) -> None:
-        for anchor in pool.routes.get(self.route, ()):
-            anchor.uses += anchor.signature.source == self.source

@@ -22,8 +22,6 @@ from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
 
-Result = TypeVar("Result", Reply, Prefill)
-
 
 @dataclass(frozen=True, eq=False)
 class Order:
@@ -43,6 +41,9 @@ class Timing:
     deferred: float
 
 
+Result = TypeVar("Result", Reply, Prefill, Timing)
+
+
 class Call(ABC, Generic[Result]):
     """Any thread may wait on `future` or cancel it. All else is the worker's."""
 
@@ -53,6 +54,11 @@ class Call(ABC, Generic[Result]):
         self.future: Future[Result] = Future()
         self.tokens: Tokens = np.pad(order.prompt.tokens, (0, reply_room))  # the reply is written after the prompt
         self.ttft = 0.0
+
+    @property
+    def said(self) -> Tokens:
+        """The reply's tokens, if there is one."""
+        return self.tokens[len(self.order.prompt.tokens) :]
 
     @abstractmethod
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
@@ -80,6 +86,10 @@ class GenerateCall(Call[Reply]):
         self._max_new_tokens, self._sampler, self._text = max_new_tokens, sampler, text
         self._reply: list[int] = []
         self._finish_reason: FinishReason = "stop"
+
+    @property
+    def said(self) -> Tokens:
+        return np.array(self._reply, dtype=np.int64)
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
         token = self._sampler(logits, self.tokens[: sequence.length])
@@ -133,5 +143,6 @@ class PrefillCall(Call[Prefill]):
 
     def result(self, sequence: Sequence, report: Report, timing: Timing) -> Prefill:
         input_ids = torch.tensor(self.tokens, device=self._logits.device)[None]
-        cache = to_dynamic_cache(sequence.buffer.layers)
+        layers = range(len(sequence.buffer.layers))
+        cache = to_dynamic_cache(sequence.buffer.read(layer, 0, len(self.tokens)) for layer in layers)
         return Prefill(input_ids, self._logits, cache, timing.ttft, timing.deferred, report)

@@ -2,29 +2,36 @@
 
 import threading
 import weakref
+from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 from uuid import uuid4
 
 from loguru import logger
 
+from kvcomm.anchors.ledger import Audited
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
+from kvcomm.engine.learning import Learning, RouteStats
 from kvcomm.engine.memory import Memory, Usage
 from kvcomm.engine.request import Request, check_uid
 from kvcomm.engine.worker import Worker
 from kvcomm.errors import ConfigError, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
+from kvcomm.hf.fingerprint import fingerprint
 from kvcomm.kv.layout import free_memory
 
 
-class Stats(Usage):
+class Stats(Usage, Audited):
     calls: int
     reusing_calls: int
     exact_tokens: int
     reused_tokens: int
     computed_tokens: int
+    audit_seconds: float
+    routes: list[RouteStats]
 
 
 class _Chat(Protocol):
@@ -32,7 +39,7 @@ class _Chat(Protocol):
 
 
 class KVCOMMEngine:
-    """A model's stored KV, anchors, requests and worker. `KVCOMMEngine(llm)` is `llm.engine`. Safe for any thread."""
+    """A model's KV, learned state, requests and worker. `KVCOMMEngine(llm)` is `llm.engine`. Safe for any thread."""
 
     _engines: ClassVar[weakref.WeakValueDictionary[int, "KVCOMMEngine"]] = weakref.WeakValueDictionary()
     _engines_lock: ClassVar[threading.Lock] = threading.Lock()
@@ -40,6 +47,7 @@ class KVCOMMEngine:
     config: KVCommConfig
     _executor: Executor
     _memory: Memory
+    _learning: Learning
     _worker: Worker
     _chats: weakref.WeakSet[Any]
 
@@ -54,7 +62,7 @@ class KVCOMMEngine:
         return self._memory.request(check_uid(uid))
 
     def finalize_request(self, uid: str | Request) -> None:
-        """Commit a request: merge its anchors, and show its segments to all."""
+        """Commit a request: merge what it learned, and show its segments to all."""
         self._finish(uid, commit=True)
 
     def discard_request(self, uid: str | Request) -> None:
@@ -83,26 +91,43 @@ class KVCOMMEngine:
     @property
     def anchors(self) -> dict[Route, tuple[Observation, ...]]:
         """A snapshot of the committed anchors of each route, oldest first."""
-        return self._memory.routes()
+        return self._memory.with_knowledge(lambda known: dict(known.anchors.routes))
 
     def stats(self) -> Stats:
         """What the engine holds now, and totals over its finished calls."""
         totals = self._worker.totals()
         return Stats(
             **self._memory.usage(),
+            **self._learning.audited(),
             calls=totals["calls"],
             reusing_calls=totals["reusing_calls"],
             exact_tokens=totals["exact_tokens"],
             reused_tokens=totals["reused_tokens"],
             computed_tokens=totals["computed_tokens"],
+            audit_seconds=self._worker.backlog.seconds,
+            routes=self._learning.routes(),
         )
 
     def drain(self) -> None:
-        """Wait until the worker has nothing left to do."""
+        """Wait for the calls under way, and for the audits of committed requests."""
         self._worker.drain()
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Drain, and write what was learned to a safetensors file. Stored KV isn't in it."""
+        self._worker.check_usable()
+        file = _checked_path(path)
+        self.drain()
+        self._learning.save(file, fingerprint(self._executor.model, self._executor.layout))
+
+    def load(self, path: str | PathLike[str]) -> None:
+        """Add a file of `save` to what was learned. One that is damaged, or another model's, changes nothing."""
+        self._worker.check_usable()
+        model, layout = self._executor.model, self._executor.layout
+        self._learning.load(_checked_path(path), fingerprint(model, layout), layout)
+
     def reset(self) -> None:
-        """Wait for calls under way, then forget all KV, anchors and totals."""
+        """Wait for calls under way, then forget all KV, learned state and totals."""
+        self._memory.clear()  # so that no audit is waited for only to be forgotten
         self.drain()
         self._memory.clear()
         self._worker.reset_totals()
@@ -137,6 +162,7 @@ class KVCOMMEngine:
         engine._executor = Executor(model)
         layout = engine._executor.layout
         engine._memory = Memory(free_memory(layout.devices) // 4 if config.memory is None else int(config.memory))
+        engine._learning = Learning(engine._memory)
         engine._worker = Worker(engine._executor, engine._memory)
         engine._chats = weakref.WeakSet()
         weakref.finalize(engine, engine._worker.stop)  # also at exit, where a pass under way would abort the process
@@ -178,3 +204,9 @@ class KVCOMMEngine:
         else:
             request = self.get_request_state(request)
         self._worker.submit(call, request)
+
+
+def _checked_path(path: object) -> Path:
+    if not isinstance(path, str | PathLike) or not str(path).strip() or "\0" in str(path):
+        raise ConfigError(f"expected the path of a file, got {path!r:.60}")
+    return Path(path).expanduser()

@@ -2,12 +2,12 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Callable, Iterable
+from typing import TypedDict, TypeVar
 from weakref import WeakValueDictionary
 
-from kvcomm.anchors.observation import Observation, Route
-from kvcomm.anchors.pool import AnchorPool, Update
+from kvcomm.anchors.knowledge import Knowledge, Update
+from kvcomm.engine.job import Job
 from kvcomm.engine.request import Request
 from kvcomm.errors import InvalidRequest
 from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible
@@ -16,13 +16,16 @@ from kvcomm.prompt.tokens import Prompt, Tokens
 
 _REQUEST_BYTES = 1024
 
-_Entry = Segment | Update | Request
+_Staged = Segment | Update | Job
+_Entry = _Staged | Request
+_Result = TypeVar("_Result")
 
 
 class Usage(TypedDict):
     memory: int
     bytes: int
     anchor_bytes: int
+    learned_bytes: int
     staged_bytes: int
     segments: int
     anchors: int
@@ -32,10 +35,10 @@ class Usage(TypedDict):
 
 
 class Memory:
-    """Segments, staged updates and open requests leave in order of last use, so abandoned requests leave too.
+    """Segments, staged updates, jobs and open requests leave in order of last use, so abandoned requests leave too.
 
-    Anchors cost a dense call each and a team uses them in a cycle, which is the worst case for that order.
-    So they are evicted only while they hold more than half of the budget.
+    What is learned cost dense passes, and a team uses it in a cycle, which is the worst case for that order.
+    So it is evicted only while it holds more than half of the budget.
 
     No method copies a tensor or runs the model, so the lock is never held for long. A running call holds references
     to the segments that it matched, and is not harmed if they are evicted.
@@ -44,11 +47,13 @@ class Memory:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._lock = threading.Lock()
+        self.changed = threading.Condition()  # notified when there are new jobs; never taken under the lock
         self._catalog = Catalog()
-        self._pool = AnchorPool()
+        self._knowledge = Knowledge()
+        self._jobs: dict[Job, None] = {}  # of committed requests, oldest first
         # Held weakly: an evicted request stays open, with nothing staged, for as long as its owner holds it.
         self._requests: WeakValueDictionary[str, Request] = WeakValueDictionary()
-        self._owners: dict[Segment | Update, Request] = {}  # of all that is staged
+        self._owners: dict[_Staged, Request] = {}  # of all that is staged
         self._entries: OrderedDict[_Entry, int] = OrderedDict()  # their bytes, least recently used first
         self._entry_bytes = 0
         self._evictions = self._dropped = 0
@@ -77,6 +82,9 @@ class Memory:
             if commit:
                 self._commit(found)
             self._drop(found)
+            self._trim()
+        with self.changed:
+            self.changed.notify_all()
 
     def match(self, prompt: Prompt, salt: str, request: Request) -> Matches:
         with self._lock:
@@ -88,9 +96,28 @@ class Memory:
         with self._lock:
             return self._catalog.prefix(tokens, salt, self._visible_to(request))
 
-    def anchors_on(self, route: Route) -> tuple[Observation, ...]:
+    def with_knowledge(self, use: Callable[[Knowledge], _Result]) -> _Result:
+        """Read or change what is learned. `use` runs under the lock."""
         with self._lock:
-            return self._pool.on(route)
+            result = use(self._knowledge)
+            self._trim()
+            return result
+
+    def has_jobs(self) -> bool:
+        with self._lock:
+            return bool(self._jobs)
+
+    def take_job(self) -> Job | None:
+        """The oldest. Like a running call, it is then outside the budget."""
+        with self._lock:
+            if job := next(iter(self._jobs), None):
+                self._drop(job)
+            return job
+
+    def room(self) -> int:
+        """The most that eviction can make room for."""
+        with self._lock:
+            return self._room()
 
     def admits(self, nbytes: int) -> bool:
         """Whether eviction can make room for an entry of this size. If not, it counts as dropped."""
@@ -101,7 +128,7 @@ class Memory:
         with self._lock:
             self._dropped += 1
 
-    def stage(self, request: Request, item: Listing | Update, keep: Iterable[Match] = ()) -> None:
+    def stage(self, request: Request, item: Listing | Update | Job, keep: Iterable[Match] = ()) -> None:
         """Add to a request's log, evicting to make room, the segments of `keep` last. What can't fit is dropped."""
         entry = item.segment if isinstance(item, Listing) else item
         with self._lock:
@@ -122,7 +149,7 @@ class Memory:
             for entry in list(self._entries):
                 if not isinstance(entry, Request):
                     self._drop(entry)
-            self._pool, self._evictions, self._dropped = AnchorPool(), 0, 0
+            self._knowledge, self._evictions, self._dropped = Knowledge(), 0, 0
 
     def close(self) -> None:
         with self._lock:
@@ -131,19 +158,16 @@ class Memory:
             self.finish(request, commit=False)
         self.clear()
 
-    def routes(self) -> dict[Route, tuple[Observation, ...]]:
-        with self._lock:
-            return dict(self._pool.routes)
-
     def usage(self) -> Usage:
         with self._lock:
             return Usage(
                 memory=self.limit,
-                bytes=self._entry_bytes + self._pool.nbytes,
-                anchor_bytes=self._pool.nbytes,
+                bytes=self._entry_bytes + self._knowledge.nbytes,
+                anchor_bytes=self._knowledge.anchors.nbytes,
+                learned_bytes=self._knowledge.learned_bytes,
                 staged_bytes=sum(entry.nbytes for entry in self._owners),
                 segments=sum(isinstance(entry, Segment) for entry in self._entries),
-                anchors=sum(map(len, self._pool.routes.values())),
+                anchors=sum(map(len, self._knowledge.anchors.routes.values())),
                 open_requests=len(self._requests),
                 evictions=self._evictions,
                 dropped=self._dropped,
@@ -154,30 +178,39 @@ class Memory:
     def _visible_to(self, request: Request) -> Visible:
         return lambda segment: self._owners.get(segment, request) is request
 
+    def _room(self) -> int:
+        return self.limit - min(self._knowledge.nbytes, self.limit // 2) - _REQUEST_BYTES
+
     def _admits(self, nbytes: int) -> bool:
-        fits = nbytes <= self.limit - min(self._pool.nbytes, self.limit // 2) - _REQUEST_BYTES
+        fits = nbytes <= self._room()
         self._dropped += not fits
         return fits
 
     def _keep_open(self, request: Request) -> None:
-        """Mark a request as in use, and evict until all fits."""
+        """Mark a request as in use."""
         self._requests[request.uid] = request
         self._add(request, _REQUEST_BYTES + len(request.uid))
-        while self._entry_bytes + self._pool.nbytes > self.limit:
+        self._trim()
+
+    def _trim(self) -> None:
+        while self._entry_bytes + self._knowledge.nbytes > self.limit:
             self._evictions += 1
-            if self._pool.nbytes > self.limit // 2:
-                self._pool.evict()
+            if self._knowledge.nbytes > self.limit // 2:
+                self._knowledge.evict()
             else:
                 self._drop(next(iter(self._entries)))
 
     def _commit(self, request: Request) -> None:
-        self._pool.tick()
+        self._knowledge.anchors.tick()
         for entry in list(request._staged):
             if isinstance(entry, Segment):
                 del self._owners[entry], request._staged[entry]
                 self._supersede(entry)
+            elif isinstance(entry, Job):
+                del self._owners[entry], request._staged[entry]
+                self._jobs[entry] = None
             else:
-                entry.apply(self._pool)
+                entry.apply(self._knowledge)
 
     def _supersede(self, segment: Segment) -> None:
         """Keep one conversation for an agent in each open request, and one outside them."""
@@ -204,3 +237,5 @@ class Memory:
             del owner._staged[entry]
         if isinstance(entry, Segment):
             self._catalog.remove(entry)
+        elif isinstance(entry, Job):
+            self._jobs.pop(entry, None)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
-from kvcomm.anchors.pool import Update
+from kvcomm.anchors.knowledge import Update
+from kvcomm.engine.job import Job
 from kvcomm.errors import InvalidRequest
 from kvcomm.kv.segment import Segment
 
 
 class Request:
-    """Its calls see each other's segments at once. Other requests see them, and its anchors, once it commits.
+    """Its calls see each other's segments at once. Other requests see them, and what it learned, once it commits.
 
     As a context manager it commits on exit, and is discarded if the block raises.
     """
@@ -19,7 +20,7 @@ class Request:
         self.uid = uid
         self._finish = finish
         self._finished = False
-        self._staged: dict[Segment | Update, None] = {}  # in order; guarded by the lock of the engine's memory
+        self._staged: dict[Segment | Update | Job, None] = {}  # in order; guarded by the lock of the engine's memory
 
     def __enter__(self) -> Self:
         return self

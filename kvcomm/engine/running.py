@@ -1,21 +1,24 @@
 """The life of a call on the worker: match, plan, prefill, and after the reply, stage."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
 from loguru import logger
 
-from kvcomm.anchors.pool import Update
+from kvcomm.anchors.knowledge import Update
+from kvcomm.engine.audit import Audit
 from kvcomm.engine.call import Call, Timing
+from kvcomm.engine.job import Job
+from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
+from kvcomm.engine.planning import Planner
+from kvcomm.engine.preload import PreloadCall
 from kvcomm.engine.request import Request
-from kvcomm.engine.schedule import schedule
 from kvcomm.engine.staging import Finished, cut
+from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.catalog import Listing
-from kvcomm.policies.base import Context
 
 
 class Running:
@@ -25,22 +28,11 @@ class Running:
         self.call, self._request, self._executor, self._memory = call, request, executor, memory
         order, prompt = call.order, call.order.prompt
         self._matches = memory.match(prompt, order.salt, request)
-        context = Context(
-            tokens=prompt.tokens.copy(),
-            agent=prompt.agent,
-            exact_tokens=self._matches.exact_tokens,
-            matches=self._matches.others,
-            _parts=prompt.parts,
-            _salt=order.salt,
-            _layout=executor.layout,
-            _anchors=memory.anchors_on,
-        )
-        self._plan = order.policy.plan(context)
-        self._schedule = schedule(prompt, self._matches, order.policy, self._plan)
-        self.report = self._schedule.report
-        self.sequence, self.first_logits = executor.prefill(
-            prompt.tokens, self._schedule.stored, self._schedule.computed, room=len(call.tokens)
-        )
+        self._planner = Planner(executor, Learning(memory), prompt, order.salt, self._matches, order.policy)
+        # An audit may go on where a short reply has ended.
+        served = self._planner.serve(order.policy.plan, room=max(len(call.tokens), len(prompt.tokens) + KL_TOKENS))
+        self._plan, self._approximate = served.plan, served.schedule.first_approximate
+        self.report, self.sequence, self.first_logits = served.schedule.report, served.sequence, served.logits
 
     @property
     def next_token(self) -> int:
@@ -61,14 +53,25 @@ class Running:
         return self.call.result(self.sequence, self.report, timing)
 
     def _stage(self) -> None:
-        order, memory, buffer = self.call.order, self._memory, self.sequence.buffer
-        tokens, approximate = self.call.tokens[: self.sequence.length].copy(), self._schedule.first_approximate
-        prefix = memory.prefix(tokens[:approximate], order.salt, self._request)
-        finished = Finished(order.prompt, order.salt, self._matches, tokens, buffer, approximate, self.call.replies)
-        learned = self._plan._learn(buffer) if self._plan._learn and approximate is None else ()
-        stored = prefix[-1].end if prefix else 0
-        segments = cut(self._executor.layout, finished, stored, memory.admits)
+        call, order, memory = self.call, self.call.order, self._memory
+        if isinstance(call, PreloadCall):
+            for listing in call.listings(self.sequence, self._matches.exact_tokens):
+                memory.stage(self._request, listing)
+            return
+        tokens = call.tokens[: self.sequence.length].copy()
+        prefix = memory.prefix(tokens[: self._approximate], order.salt, self._request)
+        finished = Finished(
+            order.prompt, order.salt, self._matches, tokens, self.sequence.buffer, self._approximate, call.replies
+        )
         keep = [*self._matches.others, *reversed(prefix)]
-        items: Iterable[Listing | Update] = chain(self._plan._updates, learned, segments)
-        for item in items:
+        for item in self._worth_keeping(finished, stored=prefix[-1].end if prefix else 0):
             memory.stage(self._request, item, keep)
+
+    def _worth_keeping(self, finished: Finished, stored: int) -> Iterator[Listing | Update | Job]:
+        plan, exact = self._plan, self._approximate is None
+        yield from plan._updates
+        if plan._learn and exact:
+            yield from plan._learn(finished.buffer)
+        yield from cut(self._executor.layout, finished, stored, self._memory.admits)
+        if plan._audit:
+            yield Audit(plan._audit, self._planner, self.sequence, self._approximate, self.call.said)

@@ -66,9 +66,9 @@ def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> Sc
     spans = tuple(Span(start, end, *listed[painted[start]]) for start, end in pairwise(edges))
     computed = np.flatnonzero(np.array([label.kind == "computed" for label in listed])[painted])
     reused = len(painted) - exact - len(computed)
-    prefix = [Reuse(replace(match, end=min(match.end, exact))) for match in matches.prefix if match.start < exact]
+    prefix = [match if match.end <= exact else replace(match, end=exact) for match in matches.prefix]
     return Schedule(
-        stored=[*prefix, *plan.reuse],
+        stored=[*(Reuse(match) for match in prefix if match.start < exact), *plan.reuse],
         computed=computed,
         first_approximate=next((span.start for span in spans if span.kind == "reused"), None),
         report=Report(prompt.agent, policy.name, len(painted), exact, reused, len(computed), spans),

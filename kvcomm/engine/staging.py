@@ -24,6 +24,11 @@ class Finished:
     replied: bool
 
 
+def segment_bytes(layout: KVLayout, tokens: int) -> int:
+    """A segment's KV, and its entries in the indexes."""
+    return layout.nbytes(tokens) + tokens * INDEX_BYTES_PER_TOKEN
+
+
 def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], bool]) -> Iterator[Listing]:
     """Copy out what is new after the `stored` tokens of exact prefix, one segment at a time, least valuable first.
 
@@ -34,7 +39,7 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
     exact_end = length if call.first_approximate is None else call.first_approximate
 
     def segment(start: int, end: int) -> Iterator[Segment]:
-        nbytes = layout.nbytes(end - start) + (end - start) * INDEX_BYTES_PER_TOKEN + call.sequence.nbytes
+        nbytes = segment_bytes(layout, end - start) + call.sequence.nbytes
         if admits(nbytes):
             kv = layout.copy(call.buffer, start, end - start)
             tokens, agent = call.sequence[start:end], call.prompt.agent

@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections import Counter
-from queue import SimpleQueue
+from collections import Counter, deque
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvcomm.engine.backlog import Backlog
 from kvcomm.engine.call import Call
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.openmp import disband_team
@@ -18,21 +19,25 @@ from kvcomm.errors import Cancelled, InvalidRequest
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.layout import free_memory
 
+_PAUSE = 0.05  # seconds without a call, before work that was put off begins: a team's next call comes sooner
+
 
 class Worker:
     """Takes turns: prefill one waiting call, then decode one token for every running call.
 
     Calls wait while the buffers of those that are running fill half of the memory that was free at the start.
+    The backlog runs while there is no call, or, if it is overdue, after a call's last token.
     """
 
     def __init__(self, executor: Executor, memory: Memory) -> None:
         self._executor, self._memory = executor, memory
-        self._waiting: SimpleQueue[tuple[Call[Any], Request] | None] = SimpleQueue()
+        self._waiting: deque[tuple[Call[Any], Request]] = deque()
+        self.backlog = Backlog(executor, memory)
         self._running: list[Running] = []
         self._most_tokens = free_memory(executor.layout.devices) // 2 // executor.layout.bytes_per_token
         self._process = os.getpid()
-        self._changed = threading.Condition()  # guards the three below
-        self._unfinished = 0
+        self._changed = memory.changed  # guards the waiting calls, and the four below
+        self._unfinished = self._draining = 0
         self._totals: Counter[str] = Counter()
         self.stopped = False
         self._thread = threading.Thread(target=self._work, name="kvcomm-worker", daemon=True)
@@ -43,7 +48,8 @@ class Worker:
         with self._changed:
             self.check_usable()
             self._unfinished += 1
-            self._waiting.put((call, request))
+            self._waiting.append((call, request))
+            self._changed.notify_all()
 
     def check_usable(self) -> None:
         if self.stopped:
@@ -54,10 +60,16 @@ class Worker:
             raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
 
     def drain(self) -> None:
+        disband_team()
         with self._changed:
             if not self.stopped:
                 self.check_usable()
-            self._changed.wait_for(lambda: not self._unfinished)
+            self._draining += 1
+            self._changed.notify_all()
+            try:
+                self._changed.wait_for(lambda: not self._unfinished and (self.stopped or not self.backlog))
+            finally:
+                self._draining -= 1
 
     def totals(self) -> Counter[str]:
         with self._changed:
@@ -66,28 +78,53 @@ class Worker:
     def reset_totals(self) -> None:
         with self._changed:
             self._totals.clear()
+            self.backlog.seconds = 0
 
     def stop(self) -> None:
         """Cancel every call, and wait for the pass under way."""
         with self._changed:
             self.stopped = True
-            self._waiting.put(None)
+            self._changed.notify_all()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _work(self) -> None:
         with torch.no_grad():
             while not (self.stopped and not self._unfinished):
-                if not self._running and self._waiting.empty():
-                    disband_team()
                 room = sum(len(running.call.tokens) for running in self._running) < self._most_tokens
-                if not self._running or (room and not self._waiting.empty()):
+                if not self._unfinished:
+                    self._rest()
+                elif self._waiting and (room or not self._running):
                     self._admit()
                 self._decode()
+        self.backlog.abandon()
+
+    def _rest(self) -> None:
+        """Work off the backlog until there is a call."""
+
+        def wanted() -> bool:
+            return bool(self._unfinished) or self.stopped
+
+        disband_team()
+        with self._changed:
+            self._changed.wait_for(lambda: wanted() or self.backlog)
+            self._changed.wait_for(lambda: wanted() or self._draining, _PAUSE)
+        while self.backlog and not wanted():
+            self.backlog.step(gives_way=wanted)
+        with self._changed:
+            self._changed.notify_all()
+
+    def _catch_up(self) -> float:
+        """Give an overdue backlog one chunk, and more while no other call is kept waiting. Returns the seconds."""
+        overdue, before = self.backlog.let_pass(), self.backlog.seconds
+        while overdue:
+            self.backlog.step(gives_way=lambda: self.stopped)
+            overdue = bool(self.backlog) and self._unfinished == 1 and not self.stopped
+        return self.backlog.seconds - before
 
     def _admit(self) -> None:
-        waiting = self._waiting.get()
-        if waiting is None or not self._is_wanted(waiting[0]):
+        waiting = self._waiting.popleft()
+        if not self._is_wanted(waiting[0]):
             return
         try:
             running = Running(*waiting, self._executor, self._memory)
@@ -116,6 +153,8 @@ class Worker:
             if call.future.set_running_or_notify_cancel():
                 result = running.finish()
                 self._count(running)
+                if seconds := self._catch_up():
+                    result = replace(result, deferred=result.deferred + seconds)
                 call.future.set_result(result)
         except BaseException as error:
             call.fail(error)

@@ -4,7 +4,8 @@ Given a mask, stock attention copies every KV head once per query head and score
 The copies cost more than the rest of a short pass, and the scores double the attention of a long one.
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
+from kvcomm.hf.watching import Watch
 from kvcomm.kv.layout import KVLayout
 from kvcomm.prompt.tokens import Tokens
 
-_NAME = "kvcomm_sdpa"
+_SDPA, _EAGER = "kvcomm_sdpa", "kvcomm_eager"
 _TILE = 256  # queries; each tile skips the keys after its last query
 _EXTRAS = ("softcap", "position_bias", "s_aux")  # what some families add to attention, and only stock code handles
 
@@ -29,24 +31,24 @@ class PartialAttention:
     def __init__(self, model: Any, layout: KVLayout) -> None:
         self._config = model.config.get_text_config(decoder=True)
         self._layout = layout
-        self._pluggable = getattr(model, "_supports_attention_backend", False)
+        self.readable = bool(getattr(model, "_supports_attention_backend", False))  # whether a `Watch` finds anything
 
     @property
     def tiled(self) -> bool:
         """Whether `for_pass` is faster than the model's own handling of a cached prefix."""
-        return bool(self._pluggable and self._config._attn_implementation != "eager")
+        return self.readable and self._config._attn_implementation != "eager"
 
     @contextmanager
-    def for_pass(self, positions: Tokens, position_ids: Tensor) -> Iterator[dict[str, Any]]:
+    def for_pass(self, positions: Tokens, position_ids: Tensor, watch: Watch | None = None) -> Iterator[dict[str, Any]]:
         """Yield the extra arguments of one forward pass over `positions`, which ascend."""
         arguments: dict[str, Any] = {"attention_mask": self._masks(position_ids[0], int(positions[-1]) + 1)}
-        if not self.tiled:
+        if not (self.tiled or (watch and self.readable)):
             yield arguments
             return
         stock = self._config._attn_implementation
-        self._config._attn_implementation = _NAME
+        self._config._attn_implementation = _SDPA if self.tiled else _EAGER
         try:
-            yield {**arguments, "kvcomm_positions": positions}
+            yield {**arguments, "kvcomm_positions": positions, "kvcomm_watch": watch}
         finally:
             self._config._attn_implementation = stock
 
@@ -69,7 +71,7 @@ class PartialAttention:
 
 
 def _attend(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -100,5 +102,23 @@ def _attend(
     return output, None
 
 
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
+def _eager(module: Any, *tensors: Any, **options: Any) -> Any:
+    """Each family has its own."""
+    return inspect.getmodule(module).eager_attention_forward(module, *tensors, **options)  # type: ignore[union-attr]
+
+
+def _watchable(attend: Callable[..., Any]) -> Callable[..., Any]:
+    def either(module: Any, *tensors: Any, kvcomm_watch: Watch | None = None, **options: Any) -> Any:
+        if kvcomm_watch is None:
+            return attend(module, *tensors, **options)
+        # A probe only ranks tokens, so it can do without the extras.
+        mask = tensors[3] if len(tensors) > 3 else options["attention_mask"]
+        query, key, value = tensors[:3]
+        return kvcomm_watch.attend(module.layer_idx, query, key, value, mask, options.get("scaling")), None
+
+    return either
+
+
+for _name, _function, _mask in ((_SDPA, _attend, sdpa_mask), (_EAGER, _eager, eager_mask)):
+    AttentionInterface.register(_name, _watchable(_function))
+    AttentionMaskInterface.register(_name, _mask)

@@ -1,7 +1,7 @@
 """Between our KV and the caches of transformers."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -29,16 +29,19 @@ class _Cursor:
     start: int = 0
     end: int = 0
     scattered: Tensor | None = None  # [queries], unless they are all of [start, end)
+    written: Callable[[int], None] = lambda layer: None  # told each layer that has its KV; may raise to end the pass
 
 
 class _BufferLayer(DynamicLayer):
-    def __init__(self, buffer: LayerKV, cursor: _Cursor) -> None:
+    def __init__(self, index: int, buffer: LayerKV, cursor: _Cursor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._buffer, self._cursor = buffer, cursor
+        self._index, self._buffer, self._cursor = index, buffer, cursor
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self._write(self._buffer.keys, key_states), self._write(self._buffer.values, value_states)
+        kv = self._write(self._buffer.keys, key_states), self._write(self._buffer.values, value_states)
+        self._cursor.written(self._index)
+        return kv
 
     def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
         cursor = self._cursor
@@ -57,11 +60,12 @@ class BufferCache(Cache):
 
     def __init__(self, buffer: KV) -> None:
         self._cursor = _Cursor()
-        super().__init__(layers=[_BufferLayer(layer, self._cursor) for layer in buffer.layers])
+        super().__init__(layers=[_BufferLayer(*layer, self._cursor) for layer in enumerate(buffer.layers)])
 
-    def aim(self, start: int, end: int, scattered: Tensor | None) -> None:
+    def aim(self, start: int, end: int, scattered: Tensor | None, written: Callable[[int], None]) -> None:
         """The next pass writes [start, end), or only the `scattered` positions in it, and sees [0, end)."""
         self._cursor.start, self._cursor.end, self._cursor.scattered = start, end, scattered
+        self._cursor.written = written
 
 
 def to_dynamic_cache(layers: Iterable[LayerKV]) -> DynamicCache:

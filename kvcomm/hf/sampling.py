@@ -42,13 +42,18 @@ class Sampling:
                 raise InvalidRequest(f"{name} must be {wanted}, got {getattr(self, name)!r:.60}")
 
 
+def end_tokens(model: Any) -> frozenset[int]:
+    """Those that the checkpoint names."""
+    ends = model.generation_config.eos_token_id
+    return frozenset(ends if isinstance(ends, list | tuple) else [] if ends is None else [ends])
+
+
 class Sampler:
     """One call's choices. It has its own random state, so that other calls can't change a seeded reply."""
 
     def __init__(self, sampling: Sampling, model: Any, tokenizer: Any) -> None:
         defaults = model.generation_config
-        ends = tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
-        self.end_tokens = frozenset(ends if isinstance(ends, list | tuple) else [ends])
+        self.end_tokens = end_tokens(model) or frozenset([tokenizer.eos_token_id])
         self._sampling = sampling
         # Stock greedy decoding applies the checkpoint's penalty too.
         penalty = float(defaults.repetition_penalty or 1)

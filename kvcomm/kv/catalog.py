@@ -101,8 +101,8 @@ class Catalog:
         author = Placeholder.parse(part.slot).agent if part.slot else None
 
         def preference(segment: Segment) -> tuple[int, ...]:
-            # The oldest copy is the base. Always taking it keeps a text on one route.
-            return segment.producer == author, -segment.serial
+            # The preloaded or else the oldest copy is the base. Always taking it keeps a text on one route.
+            return segment.producer == author, segment.salience is not None, -segment.serial
 
         within = range(max(part.start, done), part.end)
         for hit in self._runs.find(prompt.tokens, within, shortest, salt, visible, preference):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
+from torch import Tensor
+
 from kvcomm.kv.layout import KVHandle
 from kvcomm.prompt.tokens import Tokens
 
@@ -26,6 +28,7 @@ class Segment:
     salt: str
     producer: str
     origin: Literal["prompt", "reply"]
+    salience: Tensor | None = None  # if it was preloaded: the most attention that each token got, [layers, tokens]
     serial: int = field(default_factory=count().__next__)  # lower is older
 
 

@@ -3,8 +3,25 @@
 from kvcomm.kv.assembly import Reuse
 from kvcomm.policies.anchor import Anchor
 from kvcomm.policies.base import Context, Plan, Policy
+from kvcomm.policies.cacheblend import CacheBlend
 from kvcomm.policies.dense import Dense
+from kvcomm.policies.epic import Epic
+from kvcomm.policies.learned import Learned
 from kvcomm.policies.prefix import Prefix
+from kvcomm.policies.qcfuse import QCFuse
 from kvcomm.policies.rotate import Rotate
 
-__all__ = ["Anchor", "Context", "Dense", "Plan", "Policy", "Prefix", "Reuse", "Rotate"]
+__all__ = [
+    "Anchor",
+    "CacheBlend",
+    "Context",
+    "Dense",
+    "Epic",
+    "Learned",
+    "Plan",
+    "Policy",
+    "Prefix",
+    "QCFuse",
+    "Reuse",
+    "Rotate",
+]

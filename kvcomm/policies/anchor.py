@@ -8,13 +8,13 @@ from math import log2
 import torch
 from torch import Tensor
 
+from kvcomm.anchors.knowledge import AddAnchor, CountUse
 from kvcomm.anchors.observation import Observation, Signature, observe
-from kvcomm.anchors.pool import AddAnchor, CountUse
-from kvcomm.errors import ConfigError
 from kvcomm.kv.assembly import Reuse
 from kvcomm.kv.layout import KV, KVHandle
 from kvcomm.kv.segment import Match
 from kvcomm.policies.base import Context, Plan, Policy
+from kvcomm.policies.checks import check_count, check_share
 
 _Weights = dict[Observation, float]
 
@@ -38,11 +38,9 @@ class Anchor(Policy):
     window: int = 5
 
     def __post_init__(self) -> None:
-        if type(self.threshold) is bool or not isinstance(self.threshold, int | float) or not 0 <= self.threshold <= 1:
-            raise ConfigError(f"threshold must be a number from 0 to 1, got {self.threshold!r}")
-        for name, least in (("max_anchors", 2), ("window", 1)):
-            if type(value := getattr(self, name)) is not int or value < least:
-                raise ConfigError(f"{name} must be a whole number from {least} up, got {value!r}")
+        check_share("threshold", self.threshold)
+        check_count("max_anchors", self.max_anchors, 2)
+        check_count("window", self.window, 1)
 
     def plan(self, context: Context) -> Plan:
         verdicts = {run: self._gate(context, run) for run in context.matches if run.kind == "run"}
@@ -67,7 +65,7 @@ class Anchor(Policy):
 
     def _gate(self, context: Context, run: Match) -> _Weights | str:
         """The anchors' weights, or why they can't be trusted."""
-        pool = context._anchors(context._route(run))
+        pool = context._known.anchors(context._route(run))
         for anchor in pool if self.threshold else ():
             # Anchors of one recurring text are all equally near to it, so by their entropy it would never pass.
             if anchor.signature.source == Signature.source_of(run) and len(anchor) >= len(run):

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from kvcomm.anchors.observation import Observation, Route
-from kvcomm.anchors.pool import Update
+import numpy as np
+
+from kvcomm.anchors.knowledge import Recall, RouteState, Update
+from kvcomm.anchors.observation import Route
+from kvcomm.hf.draft import Draft
 from kvcomm.kv.assembly import Reuse
 from kvcomm.kv.layout import KVHandle, KVLayout
 from kvcomm.kv.segment import Match
@@ -24,11 +27,42 @@ class Context:
 
     _parts: tuple[Part, ...] = field(repr=False)
     _salt: str = field(repr=False)
-    _layout: KVLayout = field(repr=False)
-    _anchors: Callable[[Route], tuple[Observation, ...]] = field(repr=False)
+    _known: Recall = field(repr=False)
+    _draft: Draft = field(repr=False)
+
+    @property
+    def _layout(self) -> KVLayout:
+        return self._draft.layout
+
+    @property
+    def _texts(self) -> list[Match]:
+        """The matches without a template's literals, which cost little to compute and much to reuse."""
+        return [match for match in self.matches if match.kind != "literal"]
 
     def _route(self, match: Match) -> Route:
-        return Route(match.producer, self.agent, match.slot, self._salt)
+        return Route(match.producer, self.agent, match.kind if match.kind == "conversation" else match.slot, self._salt)
+
+    def _covered(self, matches: Iterable[Match]) -> Tokens:
+        """The positions of `matches`."""
+        return np.concatenate([np.arange(0), *(np.arange(match.start, match.end) for match in matches)])
+
+    def _uncovered(self, matches: Iterable[Match]) -> Tokens:
+        """The positions that are in neither `matches` nor the exact prefix."""
+        return np.setdiff1d(np.arange(self.exact_tokens, len(self.tokens)), self._covered(matches), assume_unique=True)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AuditOrder:
+    """Asks that a call be compared with the dense model after its reply, and learned from."""
+
+    matches: Mapping[Match, Route]
+    exposure: float  # that of the plan that is judged; see `Ledger`
+    tight: bool
+    haste: float
+    trial: "Callable[[Context], Plan] | None" = None  # for an exact call: the plan to judge in its place
+
+    def is_due(self, states: Iterable[RouteState]) -> bool:
+        return any(state.ledger.is_due(self.tight, self.haste) for state in states)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,6 +77,7 @@ class Plan:
 
     _updates: Sequence[Update] = ()  # staged if the call succeeds
     _learn: Callable[[KVHandle], Iterable[Update]] | None = None  # given the prompt's KV, if all of it is exact
+    _audit: AuditOrder | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reuse", tuple(self.reuse))  # it is read more than once, so no generator will do

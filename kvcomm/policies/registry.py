@@ -11,12 +11,18 @@ from kvcomm.config import fold_keys
 from kvcomm.errors import ConfigError
 from kvcomm.policies.anchor import Anchor
 from kvcomm.policies.base import Policy
+from kvcomm.policies.cacheblend import CacheBlend
 from kvcomm.policies.dense import Dense
+from kvcomm.policies.epic import Epic
+from kvcomm.policies.learned import Learned
 from kvcomm.policies.prefix import Prefix
+from kvcomm.policies.qcfuse import QCFuse
 from kvcomm.policies.rotate import Rotate
 
-POLICIES: dict[str, Any] = {"dense": Dense, "prefix": Prefix, "rotate": Rotate, "anchor": Anchor}
-DEFAULT = "anchor"
+POLICIES: dict[str, Any] = {
+    policy.__name__.lower(): policy for policy in (Dense, Prefix, Rotate, Anchor, Learned, CacheBlend, Epic, QCFuse)
+}
+DEFAULT = "learned"
 
 PolicySpec = Policy | str | Mapping[str, Any]
 
@@ -27,11 +33,14 @@ def settings_of(name: object) -> list[str]:
 
 
 def resolve_policy(spec: PolicySpec) -> Policy:
-    """From an object, a name, or a mapping such as {"name": "anchor", "threshold": 0.5}."""
+    """From an object, a name, or a mapping such as {"name": "anchor", "threshold": 0.5}.
+
+    A mapping without a name is the policy that has its settings.
+    """
     if isinstance(spec, Policy):
         return spec
     settings = fold_keys(spec.items()) if isinstance(spec, Mapping) else {"name": spec}
-    name = settings.pop("name", DEFAULT)
+    name = settings.pop("name") if "name" in settings else _implied_by(settings)
     known: dict[str, Any] = {field.name: field.type for field in fields(_named(name))}
     for key, value in settings.items():
         if key not in known:
@@ -41,6 +50,16 @@ def resolve_policy(spec: PolicySpec) -> Policy:
                 settings[key] = TypeAdapter(known[key]).validate_python(value)
     policy: Policy = _named(name)(**settings)
     return policy
+
+
+def _implied_by(settings: Mapping[str, Any]) -> str:
+    having = [name for name in POLICIES if set(settings) <= set(settings_of(name))]
+    if DEFAULT in having:
+        return DEFAULT
+    if len(having) == 1:
+        return having[0]
+    cause = f"could be for {' or '.join(having)}" if having else "aren't those of any one policy"
+    raise ConfigError(f"the settings {', '.join(map(repr, settings))} {cause}; name the policy")
 
 
 def _named(name: object) -> Any:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -82,6 +83,28 @@ def test_settings_take_effect_from_the_file_and_from_flags(kvcomm, team, questio
     assert (found[-1]["calls"][1]["reused_tokens"] > 0) == reuses
 
 
+def test_a_flag_alone_chooses_its_policy_for_a_team_that_names_none(kvcomm, model_folder):
+    for flags, name in (([], "learned"), (["--threshold", 1], "anchor"), (["--policy", "Epic:tokens=2"], "epic")):
+        run = ["run", "math", "--model", model_folder, "--question", "bam", "--max-new-tokens", 1, "--json"]
+        assert rows(kvcomm(*run, *flags))[0]["calls"][0]["policy"] == name
+
+
+def test_audits_are_shown_and_state_carries_them_to_the_next_run(kvcomm, team, questions, tmp_path):
+    run = ["run", team(), "--input", questions, "--policy", "learned", "--max-kl", 100, "--state", tmp_path / "state"]
+    first, second = rows(kvcomm(*run, "--limit", 2, "--json"))
+    assert (first["audits"], second["audits"]) == (1, 2)
+    assert first["audited_kl"] > 0
+    out = kvcomm(*run, "--limit", 2)[1]
+    assert "mean KL" in out
+    assert re.search(r"first to second, user_question +[34] ", out)
+
+
+def test_bench_speed_counts_audits_against_the_policy_that_ran_them(kvcomm):
+    flags = ["--random-weights", "tiny", "--policy", "rotate,learned", "--warm-up", 0, "--no-kl", "--json"]
+    shares = rows(kvcomm("bench", "speed", *flags, *SMALL))[-1]["audit_share_of_stock"]
+    assert shares["learned"] > shares["rotate"] == shares["prefix"] == 0
+
+
 def test_max_new_tokens_comes_from_the_flag_then_the_agent_then_the_team(kvcomm, team):
     for flags, limits in (([], [3, 5]), (["--max-new-tokens", 2], [2, 2])):
         out = kvcomm("run", team(), "--question", "bam", *flags)[1]
@@ -100,6 +123,9 @@ def test_replies_and_a_table_are_shown_and_the_question_stays_text(kvcomm, team)
     [
         (["--question", "q", "--policy", "best"], "unknown policy 'best'"),
         (["--question", "q", "--policy", "rotate", "--window", 2], "no setting 'window'"),
+        (["--question", "q", "--policy", "learned", "--max-kl", -1], "max_kl must be"),
+        (["--question", "q", "--policy", "epic:8"], "as in learned:max_kl=0.01"),
+        (["--question", "q", "--state", "/no/such/state"], "--state"),
         (["--question", "q", "--max-anchors", 1], "max_anchors"),
         (["--question", "q", "--model", "/no/such/model"], "/no/such/model"),
         (["--question", "q", "--memory", "lots"], "memory"),
@@ -123,14 +149,14 @@ def test_the_installed_command_reports_a_mistake_without_importing_torch():
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("kvcomm"), "run", "nobody"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1
-    assert done.stderr.endswith("kvcomm: 'nobody' is neither a file nor a shipped team (math, review)\n")
+    assert done.stderr.endswith("kvcomm: 'nobody' is neither a file nor a shipped team (document, math, review)\n")
     assert " torch\n" not in done.stderr
 
 
 def test_bench_speed_runs_every_method_on_text_that_is_new_in_every_request(kvcomm):
     *timings, summary = rows(kvcomm("bench", "speed", "--random-weights", "tiny", "--threshold", 1, "--json", *SMALL))
     row = {(each["method"], each["agent"]): each for each in timings}
-    methods = ["stock", "prefix", "dense", "rotate", "anchor", "floor"]
+    methods = ["stock", "prefix", "dense", "rotate", "anchor", "learned", "cacheblend", "epic", "qcfuse", "floor"]
     assert list(row) == [(method, agent) for method in methods for agent in ("1", "2", "3", "all")]
     assert row["dense", "3"]["computed_tokens"] == row["stock", "3"]["computed_tokens"]
     assert 30 < row["prefix", "3"]["exact_tokens"] < 50
@@ -140,6 +166,9 @@ def test_bench_speed_runs_every_method_on_text_that_is_new_in_every_request(kvco
     assert row["anchor", "3"]["speedup"] == row["stock", "3"]["ttft"] / row["anchor", "3"]["ttft"]
     assert row["anchor", "all"]["ttft_samples"][0] == sum(row["anchor", agent]["ttft_samples"][0] for agent in "123")
     assert summary["seed_requests"]["anchor"] >= 3
+    assert summary["seed_requests"]["learned"] == 8
+    assert (row["prefix", "3"]["kl"], row["rotate", "1"]["kl"]) == (None, None)
+    assert row["rotate", "3"]["kl"] > 0
     assert 0 < summary["peak_engine_bytes"] < summary["peak_process_bytes"]
     assert set(summary["decode_seconds_per_token"]) == {"stock", "kvcomm"}
 

@@ -26,7 +26,7 @@ def test_approximate_kv_is_carried_on_unchanged_and_counts_as_reused(llm):
 
 def test_neither_a_repeated_prompt_nor_another_agent_is_a_continuation(llm):
     messages, _ = begin(llm)
-    assert logit_error(llm, continued(messages, text(2)), agent="other") < 1e-4
+    assert logit_error(llm, continued(messages, text(2)), agent="other", policy="anchor") < 1e-4
     llm.engine.reset()
     messages, _ = begin(llm)
     assert logit_error(llm, messages) < 1e-4

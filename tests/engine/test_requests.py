@@ -10,6 +10,11 @@ from kvcomm.policies import Anchor
 from tests.support import chat, error, logit_error, stock_logits, team_request, text, tiny_model, tokenizer
 
 
+@pytest.fixture
+def llm(make_llm):
+    return make_llm(policy="anchor")
+
+
 def anchors(llm):
     return llm.engine.stats()["anchors"]
 

@@ -21,7 +21,7 @@ class Injected(Exception):
 @pytest.fixture
 def llm(make_llm):
     """It never ends a reply by itself."""
-    return make_llm(tiny_model(eos_token_id=10_000), config={"memory": "5MB"})
+    return make_llm(tiny_model(eos_token_id=10_000), config={"memory": "5MB"}, policy="anchor")
 
 
 def count_passes(llm):

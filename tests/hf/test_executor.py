@@ -1,13 +1,25 @@
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from transformers import DynamicCache
 
 from kvcomm import ModelError
-from kvcomm.policies import Plan, Policy, Reuse
-from tests.support import chat, error, logit_error, stock_ids, stock_logits, stock_pass, stock_tokens, text, tiny_model
+from kvcomm.policies import Anchor, CacheBlend, Epic, Learned, Plan, Policy, QCFuse, Reuse
+from kvcomm.policies.registry import POLICIES, resolve_policy
+from tests.support import (
+    chat,
+    error,
+    logit_error,
+    measured_kl,
+    stock_ids,
+    stock_logits,
+    stock_pass,
+    stock_tokens,
+    text,
+    tiny_model,
+)
 
 A, B = text("A", 60), text("B", 60)
 MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
@@ -50,6 +62,44 @@ def test_exact_policies_give_the_stock_tokens_and_logits(family_llm, policy):
     assert (llm.engine.stats()["exact_tokens"] > 200) == (policy == "prefix")
 
 
+@dataclass
+class RecomputeAll(Policy):
+    """Another policy's plan, probes and all, with every token recomputed."""
+
+    policy: Policy
+
+    def plan(self, context):
+        return replace(self.policy.plan(context), recompute=range(len(context.tokens)))
+
+
+def test_recomputing_everything_equals_dense_under_every_policy(family_llm):
+    llm, reusing = family_llm, {"anchor": Anchor(threshold=1), "learned": Learned(max_kl=0.01)}
+    passages = [text(seed, 150) for seed in range(3)]
+    llm.preload(passages)
+    for passage in passages[:2]:
+        llm.prefill(chat(1, passage), policy="anchor")
+    policies = [RecomputeAll(reusing.get(name) or resolve_policy(name)) for name in POLICIES]
+    for policy in (*policies, Learned(0), CacheBlend(1), Epic(150), QCFuse(1)):
+        request = llm.request()
+        assert logit_error(llm, chat(1, passages[2], *passages[:2], "bam?"), policy=policy, request=request) < 1e-4
+        llm.engine.discard_request(request)
+    assert llm.engine.stats()["reused_tokens"] == 0
+
+
+def test_probes_audits_and_corrections_work_on_every_family(family_llm):
+    llm, passages = family_llm, [text(seed, 200) for seed in range(3)]
+    llm.preload(passages)
+    for number, policy in enumerate([Learned(0.02), Learned(100), CacheBlend(), QCFuse(critical_layers=[1])]):
+        messages = chat(1, *passages[number % 3 :], *passages[: number % 3], "bam?")
+        found = llm.prefill(messages, policy=policy)
+        llm.engine.drain()
+        assert found.report.reused_tokens > 0
+        if number == 0:
+            assert llm.engine.stats()["audited_kl"] == pytest.approx(measured_kl(llm, messages, found), 0.02, 1e-5)
+    stats = llm.engine.stats()
+    assert (stats["audits"], stats["dropped"], stats["routes"][0]["observations"]) == (2, 0, 1.95)
+
+
 def test_moved_kv_gives_what_the_stock_model_gives_on_the_same_kv(family_llm):
     """The reference computes the passage after its first context, shifted to stand where the second has it."""
     llm, first, second = family_llm, chat(1, A), chat(2, "bam dam fam?", A, "gam")
@@ -76,7 +126,8 @@ def test_scattered_queries_see_what_the_stock_model_lets_them_see(family_llm):
     matches = llm.engine._memory.prefix(tokens, "", None)
     computed = torch.arange(len(tokens))[torch.rand(len(tokens), generator=torch.Generator().manual_seed(0)) < 0.6]
     computed = torch.cat([computed[computed < len(tokens) - 1], torch.tensor([len(tokens) - 1])]).numpy()
-    _, logits = llm.engine._executor.prefill(tokens, map(Reuse, matches), computed, len(tokens))
+    executor = llm.engine._executor
+    logits = executor.prefill(executor.open(len(tokens)), tokens, map(Reuse, matches), computed)
     assert error(logits, stock_logits(llm, messages)) < 1e-4
 
 

@@ -22,6 +22,11 @@ from tests.support import (
 OPEN = Anchor(threshold=1)
 
 
+@pytest.fixture
+def llm(make_llm):
+    return make_llm(policy="anchor")
+
+
 def reasons(found):
     return " ".join(span.reason or "" for span in found.report.spans)
 

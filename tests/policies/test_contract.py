@@ -7,8 +7,10 @@ import pytest
 
 from kvcomm import ConfigError
 from kvcomm.policies import Anchor, Plan, Policy, Reuse
-from kvcomm.policies.registry import POLICIES, resolve_policy, settings_of
+from kvcomm.policies.registry import POLICIES, resolve_policy
 from tests.support import chat, error, logit_error, stock_logits, team_request, text
+
+EAGER = {"anchor": {"threshold": 1}, "learned": {"max_kl": 100}}  # settings under which they reuse on any model
 
 
 @dataclass
@@ -21,7 +23,7 @@ class Own(Policy):
 
 @pytest.fixture(params=POLICIES)
 def policy(request):
-    return resolve_policy({"name": request.param, **({"threshold": 1} if settings_of(request.param) else {})})
+    return resolve_policy({"name": request.param, **EAGER.get(request.param, {})})
 
 
 def test_reports_account_for_every_token_and_a_call_is_exact_unless_it_reused(llm, policy):
@@ -98,3 +100,9 @@ def test_settings_typed_as_text_are_read_as_numbers():
     assert resolve_policy({"Name": "Anchor", "threshold": "1e-1", "window": "3"}) == Anchor(0.1, window=3)
     with pytest.raises(ConfigError, match="threshold must be a number"):
         resolve_policy({"threshold": "0,5"})
+
+
+def test_settings_without_a_name_choose_the_policy_that_has_them():
+    assert [resolve_policy(spec).name for spec in ({}, {"window": 2}, {"sinks": 2})] == ["learned", "anchor", "qcfuse"]
+    with pytest.raises(ConfigError, match="cacheblend or qcfuse; name the policy"):
+        resolve_policy({"ratio": 0.5})

@@ -1,6 +1,7 @@
 """Natural text for benchmarks, handed out once, in passages of a given number of tokens."""
 
 import re
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,7 +15,7 @@ _CHARACTERS_PER_TOKEN = 16  # more than prose has under any tokenizer
 
 
 def read_prose(path: Path | None) -> str:
-    """A file's text or, by default, the prose of the language reference that every Python carries.
+    """A file's text or, by default, the prose that every Python carries: its language reference, then docstrings.
 
     A sentence that repeats six words of an earlier one is left out, so that nothing is reused by accident.
     """
@@ -35,7 +36,8 @@ def read_prose(path: Path | None) -> str:
 
 
 def _python_reference() -> Iterator[str]:
-    for topic in topics.values():
+    sources = (path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py")))
+    for topic in (*topics.values(), *(text for source in sources for text in source.split('"""')[1::2])):
         for paragraph in re.split(r"\n\s*\n", topic):
             words = "".join(paragraph.split())
             if len(words) > 30 and sum(map(str.isalpha, words)) > 0.8 * len(words):  # not code, a table or a rule

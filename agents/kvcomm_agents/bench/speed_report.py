@@ -1,17 +1,16 @@
 """The speed benchmark's figures, as tables or JSON Lines."""
 
-import platform
 import resource
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 from typing import Any
 
 import torch
 
 from kvcomm import LLMChat
+from kvcomm_agents.bench.machine import machine
 from kvcomm_agents.bench.speed import FLOOR_TOKENS, Measurements, Sample
 from kvcomm_agents.terminal import milliseconds, show, show_json, show_table
 
@@ -31,12 +30,14 @@ class Row:
     calls: int
     reusing_calls: int
     ttft_samples: list[float]
+    kl: float | None  # the mean over the calls that were scored
 
 
 _TABLES: dict[str, Callable[[Row], str]] = {
     "Time to first token": lambda row: milliseconds(row.ttft),
     "Times faster than stock": lambda row: f"{row.speedup:.2f}",
     "Tokens computed": lambda row: f"{row.computed_tokens:,}",
+    "Mean KL from the stock model": lambda row: "" if row.kl is None else f"{row.kl:.4f}",
 }
 
 
@@ -49,6 +50,7 @@ def rows_of(found: Measurements) -> list[Row]:
         ]:
             ttfts = _per_request(group, "ttft")
             ttft = median(ttfts)
+            scores = [sample.score.kl for samples in group for sample in samples if sample.score]
             rows[method, agent] = Row(
                 method,
                 agent,
@@ -61,6 +63,7 @@ def rows_of(found: Measurements) -> list[Row]:
                 calls=sum(map(len, group)),
                 reusing_calls=sum(sample.reused_tokens > 0 for samples in group for sample in samples),
                 ttft_samples=ttfts,
+                kl=fmean(scores) if scores else None,
             )
     return list(rows.values())
 
@@ -71,8 +74,11 @@ def _per_request(group: list[list[Sample]], figure: str) -> list[Any]:
 
 def summary_of(found: Measurements, llm: LLMChat) -> dict[str, Any]:
     cuda = llm.model.device.type == "cuda"
+    stock = sum(sample.ttft for samples in found.samples["stock"].values() for sample in samples)
     return {
         "seed_requests": found.seed_requests,
+        "audit_seconds": found.audit_seconds,
+        "audit_share_of_stock": {name: seconds / stock for name, seconds in found.audit_seconds.items()},
         "decode_seconds_per_token": {name: median(times) for name, times in found.seconds_per_token.items()},
         "peak_engine_bytes": found.peak_engine_bytes,
         "peak_process_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -80,10 +86,7 @@ def summary_of(found: Measurements, llm: LLMChat) -> dict[str, Any]:
         "peak_cuda_bytes": sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
         if cuda
         else None,
-        "device": torch.cuda.get_device_name(llm.model.device) if cuda else f"{platform.machine()} {llm.model.device}",
-        "dtype": str(llm.model.dtype).removeprefix("torch."),
-        "threads": torch.get_num_threads(),
-        "versions": {name: version(name) for name in ("kvcomm", "torch", "transformers")},
+        **machine(llm),
     }
 
 
@@ -100,17 +103,19 @@ def report(found: Measurements, llm: LLMChat, settings: dict[str, Any], as_json:
     show("{model}, {dtype}, {device}, {threads} threads; medians of {requests} requests\n".format(**summary))
     for title, text in _TABLES.items():
         table = [[agent, *(text(cell[method, agent]) for method in methods)] for agent in agents]
-        show_table(title, ["agent", *methods], table)
+        if any(any(row[1:]) for row in table):  # with a row for each method, because there are more of them
+            show_table(title, ["agent", *agents], zip(methods, *(row[1:] for row in table), strict=True))
     totals = [cell[method, "all"] for method in methods if method not in ("stock", "floor")]
     show_table(
         "Beside the first token",
-        ["policy", "calls that reused", "seeding requests", "put off, per request"],
+        ["policy", "calls that reused", "seeding requests", "put off, per request", "audits, of stock's time"],
         [
             [
                 row.method,
                 f"{row.reusing_calls} of {row.calls}",
                 str(found.seed_requests.get(row.method, 0)),
                 milliseconds(row.deferred),
+                f"{summary['audit_share_of_stock'][row.method]:.0%}",
             ]
             for row in totals
         ],

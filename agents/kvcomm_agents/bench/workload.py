@@ -6,8 +6,6 @@ from kvcomm import Template
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm_agents.bench.prose import Passages
 
-MOST_SEED_REQUESTS = 5
-
 
 @dataclass(frozen=True)
 class Sizes:
@@ -34,7 +32,7 @@ class Workload:
     measured: list[list[Turn]]
 
     @classmethod
-    def build(cls, sizes: Sizes, text: str, codec: ChatCodec) -> "Workload":
+    def build(cls, sizes: Sizes, seeds: int, text: str, codec: ChatCodec) -> "Workload":
         codec.check_fits(
             sizes.system_tokens + sizes.input_tokens + sizes.agents * sizes.reply_tokens,
             "the last agent's prompt and reply are over",
@@ -56,7 +54,7 @@ class Workload:
             return turns
 
         measured = [new_request() for _ in range(sizes.requests)]
-        return cls(request("", [""] * sizes.agents), [new_request() for _ in range(MOST_SEED_REQUESTS)], measured)
+        return cls(request("", [""] * sizes.agents), [new_request() for _ in range(seeds)], measured)
 
 
 def _user_text(earlier: list[str]) -> str:

@@ -1,13 +1,14 @@
 """`kvcomm demo`."""
 
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from kvcomm.config import Settings
 from kvcomm_agents.agent import Agent
 from kvcomm_agents.commands import options
 from kvcomm_agents.team import Outcome, Team
-from kvcomm_agents.terminal import milliseconds, note, show, show_calls, show_table
+from kvcomm_agents.terminal import milliseconds, note, show, show_audits, show_calls, show_table
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
@@ -50,10 +51,15 @@ def demo(model: options.Model = None) -> None:
         show_calls("", before.replies)
 
         show(f"With {shared.policy}, once it has seen {len(sample.earlier)} other reports\n", "bold")
-        seeding = [reply for each in sample.earlier for reply in each.replay(shared, team, "anchor").replies]
-        show(f"(replaying them took {sum(reply.elapsed + reply.deferred for reply in seeding):.0f} s)\n", "dim")
-        after = team.run(shared, sample.report, Speaker(shared, team.max_new_tokens, salt="anchor"))
+        started = perf_counter()
+        for each in sample.earlier:
+            each.replay(shared, team, "shared")
+            shared.engine.drain()
+        show(f"(replaying and auditing them took {perf_counter() - started:.0f} s)\n", "dim")
+        after = team.run(shared, sample.report, Speaker(shared, team.max_new_tokens, salt="shared"))
         show_calls("", after.replies)
+        shared.engine.drain()
+        show_audits(shared.engine.stats())
     _compare(before.replies, after.replies)
 
 

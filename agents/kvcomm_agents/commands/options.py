@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL, _ANCHOR = "Model", "The anchor policy"
 
 Model = Annotated[str | None, Option(help="A hub id or a folder.", rich_help_panel=_MODEL)]
@@ -21,6 +22,13 @@ TrustRemoteCode = Annotated[
 ]
 Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. Default: a quarter of what is free.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
+Policies = Annotated[
+    list[str] | None,
+    Option(help="A policy to measure, such as epic or epic:tokens=8; repeat it, or use commas. Default: all."),
+]
+MaxKL = Annotated[
+    float | None, Option(help="The learned policy's budget: mean KL per reply token; 0 is exact. Default: 0.02.")
+]
 Threshold = Annotated[
     float | None, Option(help="The entropy gate, from 0 to 1 (open). Default: 0.3.", rich_help_panel=_ANCHOR)
 ]

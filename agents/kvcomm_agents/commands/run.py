@@ -10,12 +10,13 @@ from kvcomm import ConfigError, InvalidRequest, KVCommConfig
 from kvcomm.config import fold_keys
 from kvcomm.errors import named_in_errors
 from kvcomm_agents.commands import options
+from kvcomm_agents.commands.policies import read_policy
 from kvcomm_agents.questions import Question, read_questions
 from kvcomm_agents.team import Outcome, Team
-from kvcomm_agents.terminal import note, show, show_calls, show_json
+from kvcomm_agents.terminal import note, show, show_audits, show_calls, show_json
 
 if TYPE_CHECKING:
-    from kvcomm.hf.loading import ModelSource
+    from kvcomm.engine.engine import Stats
     from kvcomm.policies import Policy
 
 
@@ -24,7 +25,14 @@ def run(
     question: Annotated[str | None, Option(help="One question.")] = None,
     path: Annotated[Path | None, Option("--input", help="A JSON Lines file of questions, such as GSM8K.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Take only this many questions.")] = None,
-    policy: Annotated[str | None, Option(help="dense, prefix, rotate or anchor.")] = None,
+    policy: Annotated[
+        str | None,
+        Option(help="learned (the default), prefix, dense, rotate, anchor, cacheblend, epic or qcfuse."),
+    ] = None,
+    max_kl: options.MaxKL = None,
+    state: Annotated[
+        Path | None, Option(help="A file of learned state: loaded if it is there, and saved at the end.")
+    ] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply, for every agent.")] = None,
     memory: options.Memory = None,
     as_json: options.Json = False,
@@ -46,29 +54,42 @@ def run(
     engine = team.engine if memory is None else KVCommConfig(**{**dict(team.engine or ()), "memory": memory})
     if (model := team.model if model is None else model) is None:
         raise ConfigError(f"{config} names no model; add a `model` key, or give --model")
-    chosen = _policy(team.policy, policy, options.given(threshold=threshold, max_anchors=max_anchors, window=window))
+    flags = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
+    chosen = _policy(team.policy, policy, flags)
+    if state and not state.parent.is_dir():
+        raise ConfigError(f"--state must be in a folder that exists; got {state}")
 
     from kvcomm import LLMChat
     from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm_agents.lengths import check_lengths
     from kvcomm_agents.speaking import Speaker
 
     silence_transformers()
-    tokenizer = _check_lengths(ModelSource.of(model, revision, trust_remote_code), team, questions)
+    tokenizer = check_lengths(
+        ModelSource.of(model, revision, trust_remote_code), team, ((each.where, each.text) for each in questions)
+    )
     loading = options.given(dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code)
     with LLMChat(model, tokenizer, config=engine, policy=chosen, **loading) as llm:
+        if state and state.exists():
+            llm.engine.load(state)
         speaker, replies = Speaker(llm, team.max_new_tokens, quiet=as_json), []
         for number, each in enumerate(questions, 1):
             if not as_json:
                 show(f"Question {number} of {len(questions)}: {each.text}\n", "bold")
             with named_in_errors(each.where):
                 outcome = team.run(llm, each.text, speaker)
+            llm.engine.drain()  # so that the next question gains from the audits, and they delay none of its tokens
             if as_json:
-                show_json(_row(each, outcome))
+                show_json(_row(each, outcome, llm.engine.stats()))
             else:
                 show_calls("", outcome.replies)
                 replies += outcome.replies
         if len(questions) > 1 and not as_json:
             show_calls(f"Summed over {len(questions)} questions, under {llm.policy}", replies)
+        if not as_json:
+            show_audits(llm.engine.stats())
+        if state:
+            llm.engine.save(state)
         if dropped := llm.engine.stats()["dropped"]:
             note(f"kvcomm: {dropped} pieces of KV couldn't be kept for reuse; a larger --memory may help")
 
@@ -91,27 +112,13 @@ def _policy(configured: Any, name: str | None, flags: Mapping[str, Any]) -> "Pol
         return None
     settings = fold_keys(configured.items()) if isinstance(configured, Mapping) else options.given(name=configured)
     in_file = resolve_policy(settings)
-    if name is not None and resolve_policy(name).name != in_file.name:
-        settings = {"name": name}
+    if name is not None:
+        typed = read_policy(name)
+        settings = {**settings, **typed} if resolve_policy(typed).name == in_file.name else typed
     return resolve_policy({**settings, **flags})
 
 
-def _check_lengths(source: "ModelSource", team: Team, questions: list[Question]) -> Any:
-    """Refuse a question that can't fit, before the weights are loaded. Returns the tokenizer."""
-    from kvcomm.hf.loading import context_length
-    from kvcomm.prompt.codec import ChatCodec
-
-    length, tokenizer = context_length(source.config()), source.tokenizer()
-    codec = ChatCodec(tokenizer, length)
-    readers = [agent for agent in team.agents if "user_question" in agent.template.placeholders]
-    for question in questions:
-        with named_in_errors(question.where):
-            for agent in readers:
-                codec.encode_chat(agent.template.fill(**team.opening_values(question.text)))
-    return tokenizer
-
-
-def _row(question: Question, outcome: Outcome) -> dict[str, Any]:
+def _row(question: Question, outcome: Outcome, stats: "Stats") -> dict[str, Any]:
     calls = [
         {
             "agent": reply.report.agent,
@@ -126,4 +133,11 @@ def _row(question: Question, outcome: Outcome) -> dict[str, Any]:
         }
         for reply in outcome.replies
     ]
-    return {"question": question.text, "answer": outcome.answer, "expected": question.expected, "calls": calls}
+    audited = {key: value for key, value in stats.items() if key.startswith("audit")}
+    return {
+        "question": question.text,
+        "answer": outcome.answer,
+        "expected": question.expected,
+        "calls": calls,
+        **audited,
+    }

@@ -1,0 +1,43 @@
+"""Error against speed, as a picture."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from kvcomm import ConfigError
+from kvcomm_agents.bench.quality_report import Estimate, Summary
+
+_FORMATS = (".png", ".svg", ".pdf")
+_EXACT = 1e-4  # the KL below which the axis is linear, so that an exact policy has a place on it
+
+
+def check_plot_path(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise ConfigError(f"--plot must end in {', '.join(_FORMATS)}; got {path}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"--plot must be a file in a folder that exists; got {path}")
+
+
+def plot(summaries: Sequence[Summary], title: str, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for each, marker in zip(summaries, "os^Dv<>PX*" * len(summaries), strict=False):
+        ttft, kl = each.figures["ttft"], each.figures["kl"]
+        axes.errorbar(ttft.value, kl.value, _arms(kl), _arms(ttft), fmt=marker, capsize=2, label=each.policy)
+    if min(each.figures["kl"].low for each in summaries) < _EXACT:
+        axes.set_yscale("symlog", linthresh=_EXACT)
+    else:
+        axes.set_yscale("log")
+    axes.set(xlabel="median time to first token, s", ylabel="mean KL from the stock model", xlim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False)
+    try:
+        figure.savefig(path, dpi=120)
+    except OSError as error:
+        raise ConfigError(f"can't write {path}: {error.strerror}") from None
+
+
+def _arms(estimate: Estimate) -> list[list[float]]:
+    return [[max(0, estimate.value - estimate.low)], [max(0, estimate.high - estimate.value)]]

@@ -1,0 +1,84 @@
+"""What the stock model says to a prompt: the reference that every policy is scored against."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
+
+from kvcomm.hf.caches import DynamicCache, cache_argument
+from kvcomm.hf.divergence import KL_TOKENS
+from kvcomm.hf.loading import context_length
+from kvcomm.hf.sampling import Sampler, Sampling
+from kvcomm.prompt.tokens import Tokens, common_length
+
+_MATCHED, _GUESSED = 3, 15  # tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    reply: Tokens  # greedy, with the token that ended it
+    logits: Tensor  # before each of its first tokens, [at most KL_TOKENS, vocabulary]
+
+
+class References:
+    """The stock model with a stock cache, and nothing of the engine. Make a new one for each case.
+
+    The policies' prompts are the same up to where their upstream replies differ, so the cache is kept that far.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model, self._choose = model, Sampler(Sampling(), model, tokenizer)
+        self._context_length = context_length(model.config)
+        self._known: dict[tuple[bytes, int], Reference] = {}
+        self._cache, self._cached = DynamicCache(), np.arange(0)
+
+    def to(self, prompt: Tokens, max_new_tokens: int) -> Reference:
+        key = prompt.tobytes(), max_new_tokens
+        if key not in self._known:
+            steps = list(islice(self._greedy(prompt), max_new_tokens))
+            reply = np.array([token for token, _ in steps])
+            self._known[key] = Reference(reply, torch.stack([logits for _, logits in steps[:KL_TOKENS]]))
+        return self._known[key]
+
+    def _greedy(self, tokens: Tokens) -> Iterator[tuple[int, Tensor]]:
+        """Each token with its logits. A guess at what follows is checked in the same pass, which only saves time."""
+        while True:
+            guess = self._guess(tokens)
+            for logits, guessed in zip_longest(self._logits(np.append(tokens, guess), len(guess) + 1), guess):
+                token = self._choose(logits, tokens)
+                yield token, logits
+                if token in self._choose.end_tokens:
+                    return
+                tokens = np.append(tokens, token)
+                if token != guessed:
+                    break
+
+    def _guess(self, tokens: Tokens) -> Tokens:
+        """What followed the last few tokens before: in an earlier reference, or in these."""
+        ending = tokens[-_MATCHED:]
+        earlier = (
+            np.append(np.frombuffer(prompt, np.int64)[-_MATCHED:], each.reply)
+            for (prompt, _), each in self._known.items()
+        )
+        for text in (*earlier, tokens):
+            if len(text) > _MATCHED:
+                found = np.flatnonzero((sliding_window_view(text[:-1], _MATCHED) == ending).all(1))
+                if len(found):
+                    return text[found[-1] + _MATCHED :][: min(_GUESSED, self._context_length - len(tokens))]
+        return tokens[:0]
+
+    @torch.inference_mode()
+    def _logits(self, tokens: Tokens, count: int) -> Tensor:
+        """After each of the last `count` tokens."""
+        kept = common_length(self._cached, tokens[:-count])
+        if kept < len(self._cached):
+            self._cache.crop(kept - len(self._cached))
+        self._cached, ids = tokens, torch.tensor(tokens[kept:], device=self._model.device)[None]
+        output = self._model(ids, use_cache=True, logits_to_keep=count, **{cache_argument(self._model): self._cache})
+        logits: Tensor = output.logits[0, -count:].float()
+        return logits

@@ -1,0 +1,90 @@
+"""`kvcomm bench quality`."""
+
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvcomm import ConfigError, InvalidRequest, KVCommConfig
+from kvcomm.errors import named_in_errors
+from kvcomm_agents.bench.cases import load_workload
+from kvcomm_agents.commands import options
+from kvcomm_agents.commands.policies import read_policies
+from kvcomm_agents.terminal import note, show, show_json
+
+
+def quality(
+    workload: Annotated[str, Argument(help="gsm8k, document or hotpotqa.")],
+    path: Annotated[Path, Option("--input", help="A file of GSM8K, of SQuAD (for document) or of HotpotQA.")],
+    policy: options.Policies = None,
+    limit: Annotated[int, Option(min=1, max=100_000, help="How many cases.")] = 30,
+    skip: Annotated[int, Option(min=0, max=10_000_000, help="Leave out this many cases at the start.")] = 0,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The longest reply. Default: the team's.")] = None,
+    document_words: Annotated[int, Option(min=1, help="The least length of a document.")] = 850,
+    plot: Annotated[Path | None, Option(help="Plot error against speed in this .png, .svg or .pdf.")] = None,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    max_kl: options.MaxKL = None,
+    threshold: options.Threshold = None,
+) -> None:
+    """How far each policy strays from the stock model, and how soon its first token comes."""
+    team, cases = load_workload(workload, path, skip, limit, document_words)
+    team = team.model_copy(update=options.given(max_new_tokens=max_new_tokens))
+    config = KVCommConfig(**options.given(memory=memory))
+    policies = read_policies(policy, options.given(max_kl=max_kl, threshold=threshold))
+    if plot:
+        if not find_spec("matplotlib"):
+            raise ConfigError("--plot needs matplotlib: pip install 'kvcomm[plot]'")
+        from kvcomm_agents.bench import plot as plotting
+
+        plotting.check_plot_path(plot)
+
+    from kvcomm import LLMChat
+    from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm_agents.bench.machine import machine
+    from kvcomm_agents.bench.quality import QualityBench
+    from kvcomm_agents.bench.quality_report import show_summaries, summarise
+    from kvcomm_agents.lengths import check_lengths
+
+    silence_transformers()
+    name = options.DEFAULT_MODEL if model is None else model
+    questions = {f"case {skip + number}": case.question for number, case in enumerate(cases, 1)}
+    tokenizer = check_lengths(ModelSource.of(name, revision, trust_remote_code), team, questions.items())
+    loading = options.given(dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code)
+    with LLMChat(name, tokenizer, config=config, **loading) as llm:
+        bench, calls = QualityBench(llm, team, policies), []
+        for number, case in enumerate(cases, 1):
+            note(f"case {number} of {len(cases)}")
+            with named_in_errors(f"case {skip + number}"):
+                for call in bench.run(number, case):
+                    calls.append(call)
+                    if as_json:
+                        show_json({"kind": "call", **asdict(call)})
+        stats, hardware = llm.engine.stats(), machine(llm)
+
+    order = list(policies)
+    if not (summaries := summarise(sorted(calls, key=lambda call: order.index(call.policy)))):
+        raise InvalidRequest("no call had text to reuse: the cases are too short, or --memory is")
+    title = f"{workload.strip().lower()}, {len(cases)} cases, {Path(name).name}"
+    if as_json:
+        for each in summaries:
+            figures = {key: estimate._asdict() for key, estimate in each.figures.items()}
+            settings = str(policies[each.policy])
+            show_json({"kind": "policy", "policy": each.policy, "settings": settings, "calls": each.calls, **figures})
+        run = {"workload": workload.strip().lower(), "model": name, "cases": len(cases), "skip": skip}
+        show_json(
+            {"kind": "summary", **run, "audits": stats["audits"], "audit_seconds": stats["audit_seconds"], **hardware}
+        )
+    else:
+        show("{}, {dtype}, {device}, {threads} threads\n".format(title, **hardware))
+        show_summaries(summaries)
+        show(f"Beside the first tokens, {stats['audits']} audits took {stats['audit_seconds']:.1f} s.")
+    if plot:
+        plotting.plot(summaries, title, plot)

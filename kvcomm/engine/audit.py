@@ -1,0 +1,129 @@
+"""An audit: after a reply is out, measure how far its call strayed from the dense model, and learn from the truth."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from math import isfinite
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcomm.anchors.knowledge import pooled_route
+from kvcomm.anchors.ledger import Finding
+from kvcomm.anchors.observation import Route
+from kvcomm.anchors.regard import expected_attention, observe_regard
+from kvcomm.anchors.regression import Moments
+from kvcomm.engine.job import Chunks, Job, chunk
+from kvcomm.engine.planning import Planner
+from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
+from kvcomm.hf.executor import Sequence
+from kvcomm.hf.watching import Watch
+from kvcomm.kv.segment import Match
+from kvcomm.policies.base import AuditOrder
+from kvcomm.prompt.tokens import Tokens
+
+_CHUNK = 512  # tokens; all of a chunk is lost when it gives way, and shorter ones cost more for each token
+_WATCHED = 16  # tokens of the reply, whose attention is learned from
+_BROKEN = 10.0  # the KL that is charged for logits that aren't numbers
+
+
+class Audit(Job):
+    """It owns the call's buffer, `served`, whose KV is exact up to `approximate`, or all of it if that is None.
+
+    KL is taken along the first tokens of `reply`, which are the dense model's own until the two differ.
+    A call without a reply is judged along the dense model's greedy one.
+    """
+
+    def __init__(
+        self, order: AuditOrder, planner: Planner, served: Sequence, approximate: int | None, reply: Tokens
+    ) -> None:
+        self._order, self._planner, self._served, self._approximate = order, planner, served, approximate
+        self._executor, self._learning = planner.executor, planner.learning
+        self._prompt = planner.prompt.tokens
+        self._most = min(KL_TOKENS, self._executor.context_length - len(self._prompt) + 1)
+        self._reply = reply[: self._most]
+        # It keeps the matched segments alive too, should they be evicted.
+        matched = {match._segment for match in (*planner.matches.prefix, *planner.matches.others)}
+        self.nbytes = served.nbytes + sum(segment.nbytes for segment in matched)
+
+    def run(self) -> Chunks[None]:
+        routes = set(self._order.matches.values())
+        if not self._order.is_due(map(self._learning.state, routes)):
+            return  # an audit that was ahead of this one has told us enough
+        dense = yield from self._dense()
+        reply = self._reply if len(self._reply) else (yield from self._greedy_reply(dense))
+        judged = self._served if self._order.trial is None else (yield from chunk(self._try))
+        fed = np.concatenate([self._prompt[-1:], reply[:-1]])
+        logits = []
+        for sequence in (dense, judged):
+            logits.append((yield from chunk(partial(self._executor.follow, sequence, fed, len(self._prompt) - 1))))
+        kl = float(kl_divergence(*logits).mean())
+        if not logits[0].isfinite().all():
+            raise FloatingPointError("the dense model's logits aren't all numbers")
+        agreement = float((logits[0].argmax(-1) == logits[1].argmax(-1)).float().mean())
+        finding = Finding(kl if isfinite(kl) else _BROKEN, agreement, self._order.exposure, judged is self._served)
+        self._learning.record(routes, finding)
+        yield from self._learn(dense, fed)
+
+    def _dense(self) -> Chunks[Sequence]:
+        if self._approximate is None:
+            return self._served
+        dense, exact = self._executor.open(len(self._prompt) + self._most), self._approximate
+        for layer in range(len(dense.buffer.layers)):
+            pairs = zip(dense.buffer.read(layer, 0, exact), self._served.buffer.read(layer, 0, exact), strict=True)
+            for target, source in pairs:
+                target.copy_(source)
+        dense.length = exact
+        for start in range(exact, len(self._prompt), _CHUNK):
+            yield from chunk(partial(self._executor.extend, dense, self._prompt[start : start + _CHUNK]))
+        return dense
+
+    def _greedy_reply(self, dense: Sequence) -> Chunks[Tokens]:
+        reply: list[int] = []
+        last = self._prompt[-1:]
+        while len(reply) < self._most and not (reply and reply[-1] in self._executor.end_tokens):
+            logits: Tensor = yield from chunk(
+                partial(self._executor.follow, dense, last, len(self._prompt) - 1 + len(reply))
+            )
+            reply.append(int(logits.argmax()))
+            last = np.array(reply[-1:])
+        return np.array(reply)
+
+    def _try(self) -> Sequence:
+        """Serve the prompt again, under the plan that was thought too risky."""
+        assert self._order.trial
+        return self._planner.serve(self._order.trial, len(self._prompt) + self._most).sequence
+
+    def _learn(self, dense: Sequence, fed: Tokens) -> Chunks[None]:
+        runs: dict[Route, dict[Match, Tensor]] = defaultdict(dict)
+        for text, regard in (yield from self._regard(dense, fed[:_WATCHED])).items():
+            if text.kind == "run":
+                runs[self._order.matches[text]][text] = regard
+        pooled: dict[Route, Moments] = {}
+        for route, texts in runs.items():
+            moments = Moments.observe(self._executor.layout, dense.buffer, texts)
+            yield
+            if moments.finite:
+                self._learning.learn(route, moments, fade=True)
+                pool = pooled_route(next(iter(texts)))
+                pooled[pool] = pooled[pool].plus(moments) if pool in pooled else moments
+                yield
+        for pool, moments in pooled.items():
+            self._learning.learn(pool, replace(moments, observations=1), fade=True)
+            yield
+
+    def _regard(self, dense: Sequence, fed: Tokens) -> Chunks[dict[Match, Tensor]]:
+        """Where the reply looks, by text."""
+        texts, start = list(self._order.matches), len(self._prompt) - 1
+
+        def watch() -> Tensor:
+            watched = Watch(range(len(dense.buffer.layers)), len(fed))
+            return self._executor.probe_attention(dense, fed, np.arange(start, start + len(fed)), watched)
+
+        stored = np.concatenate([np.arange(text.start, text.end) for text in texts])
+        paid = (yield from chunk(watch)).mean((0, 1))[stored]
+        both = torch.stack([paid / paid.sum().clamp_min(1e-9), expected_attention(stored, len(self._prompt))])
+        return {
+            text: observe_regard(*part) for text, part in zip(texts, both.split(list(map(len, texts)), 1), strict=True)
+        }

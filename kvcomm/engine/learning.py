@@ -1,0 +1,117 @@
+"""Reading and revising what an engine has learned, without holding its lock across any work on tensors."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from kvcomm.anchors.calibration import Calibration
+from kvcomm.anchors.knowledge import Knowledge, RouteState
+from kvcomm.anchors.ledger import Audited, Finding
+from kvcomm.anchors.observation import Observation, Route
+from kvcomm.anchors.regression import Moments, Regression
+from kvcomm.anchors.statefile import State, read_state, write_state
+from kvcomm.engine.memory import Memory
+from kvcomm.kv.layout import KVLayout
+
+
+class RouteStats(Audited):
+    producer: str
+    reader: str
+    slot: str
+    salt: str
+    observations: float
+
+
+class Learning:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def anchors(self, route: Route) -> tuple[Observation, ...]:
+        return self._memory.with_knowledge(lambda known: known.anchors.on(route))
+
+    def state(self, route: Route) -> RouteState:
+        return self._memory.with_knowledge(lambda known: known.state(route))
+
+    def calibration(self, salt: str) -> Calibration:
+        return self._memory.with_knowledge(lambda known: known.calibrations.get(salt, Calibration()))
+
+    def learn(self, route: Route, moments: Moments, fade: bool) -> None:
+        """Add to a route's regression. If another thread changed it meanwhile, the sum is taken again."""
+        while not self._swap(route, earlier := self.state(route).regression, Regression.fit(earlier, moments, fade)):
+            pass
+
+    def record(self, routes: Iterable[Route], finding: Finding) -> None:
+        """Enter an audit's finding on every route of its call."""
+
+        def enter(known: Knowledge) -> None:
+            known.audits += finding.tally
+            for route in routes:
+                state = known.state(route)
+                known.put(route, replace(state, ledger=state.ledger.after_audit(finding)))
+
+        self._memory.with_knowledge(enter)
+
+    def audited(self) -> Audited:
+        return self._memory.with_knowledge(lambda known: known.audits).figures()
+
+    def routes(self) -> list[RouteStats]:
+        states = self._memory.with_knowledge(lambda known: dict(known.states))
+        return [
+            RouteStats(
+                producer=route.producer,
+                reader=route.reader,
+                slot=route.slot,
+                salt=route.salt,
+                observations=state.observations,
+                **state.ledger.tally.figures(),
+            )
+            for route, state in sorted(states.items())
+            if route.reader
+        ]
+
+    def save(self, path: Path, model: str) -> None:
+        def snapshot(known: Knowledge) -> State:
+            return State(
+                {route: state.ledger for route, state in known.states.items()},
+                {route: state.regression.moments for route, state in known.states.items() if state.regression},
+                dict(known.anchors.routes),
+                dict(known.calibrations),
+                list(known.files),
+            )
+
+        checksum = write_state(path, self._memory.with_knowledge(snapshot), model)
+        self._memory.with_knowledge(lambda known: known.files.append(checksum))
+
+    def load(self, path: Path, model: str, layout: KVLayout) -> None:
+        state, checksum = read_state(path, model, layout, most_bytes=self._memory.limit // 2)
+
+        def merge(known: Knowledge) -> bool:
+            if checksum in known.files:
+                return False
+            known.files.extend([*state.contains, checksum])
+            for route, ledger in state.ledgers.items():
+                own = known.state(route)
+                known.put(route, replace(own, ledger=own.ledger + ledger))
+            for route, anchors in state.anchors.items():
+                for anchor in anchors:
+                    known.anchors.append(route, anchor)
+            for salt, calibration in state.calibrations.items():
+                known.calibrate(salt, calibration)
+            return True
+
+        if self._memory.with_knowledge(merge):
+            for route, moments in state.moments.items():
+                self.learn(route, moments, fade=False)
+
+    def _swap(self, route: Route, earlier: Regression | None, fitted: Regression | None) -> bool:
+        if fitted and fitted.nbytes > self._memory.limit // 2:
+            self._memory.count_fault()
+            return True
+
+        def swap(known: Knowledge) -> bool:
+            state = known.state(route)
+            if state.regression is earlier:
+                known.put(route, replace(state, regression=fitted))
+            return state.regression is earlier
+
+        return self._memory.with_knowledge(swap)

@@ -1,0 +1,122 @@
+import json
+
+import numpy as np
+import pytest
+
+from kvcomm import InvalidRequest
+from kvcomm_agents.bench.cases import load_workload
+from kvcomm_agents.bench.quality import Scored
+from kvcomm_agents.bench.quality_report import summarise
+from kvcomm_agents.bench.reference import References
+from kvcomm_agents.bench.scoring import Score, generate_along, replay_along
+from kvcomm_agents.cli import main
+from tests.support import chat, measured_kl, stock_tokens, text
+
+FILES = {
+    "gsm8k": "\n".join(json.dumps({"question": text(seed, 60), "answer": "#### 1"}) for seed in range(3)),
+    "document": json.dumps(
+        {"data": [{"paragraphs": [{"context": text(at, 40), "qas": [{"question": f"bam {at}?"}]} for at in range(7)]}]}
+    ),
+    "hotpotqa": json.dumps(
+        [{"Question": f"bam {row}?", "context": [["dam", [text((row, at))]] for at in range(4)]} for row in range(3)]
+    ),
+}
+
+
+@pytest.fixture
+def bench(tmp_path, model_folder, capsys):
+    def run(workload, *flags):
+        (tmp_path / "input").write_text(FILES.get(workload, ""))
+        command = ["bench", "quality", workload, "--input", tmp_path / "input", "--model", model_folder]
+        status = main([str(each) for each in (*command, "--document-words", 80, "--max-new-tokens", 20, *flags)])
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize("policy", ["prefix", "rotate", "cacheblend"])
+def test_a_scored_call_replies_as_generate_does_and_its_kl_is_the_stock_models_figure(llm, policy):
+    references = References(llm.model, llm.tokenizer)
+    for seed in range(4):
+        llm.prefill(chat(1, text(seed)))
+        messages, requests = chat(2, text(seed), text("tail", 3 + 9 * seed)), [llm.request() for _ in range(4)]
+        options = [{"policy": policy, "request": request} for request in requests]
+        reference = references.to(llm._codec.encode_chat(messages).tokens, 40)
+        assert reference.reply.tolist() == stock_tokens(llm, messages, 40)
+        reply, logits = generate_along(llm, messages, reference.reply, 40, **options[0])
+        assert reply.token_ids == llm.generate(messages, max_new_tokens=40, **options[1]).token_ids
+        wanted = measured_kl(llm, messages, llm.prefill(messages, **options[2]))
+        _, replayed = replay_along(llm, messages, "bam", reference.reply, **options[3])
+        for found in (logits, replayed):
+            assert Score.of(reference, found).kl == pytest.approx(wanted, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(("workload", "calls"), [("gsm8k", 6), ("document", 6), ("hotpotqa", 3)])
+def test_every_policy_is_scored_on_every_workload(bench, workload, calls):
+    status, out, _ = bench(workload, "--json")
+    rows = [json.loads(line) for line in out.splitlines()]
+    found = {row["policy"]: row for row in rows if row["kind"] == "policy"}
+    assert status == 0
+    assert list(found) == ["dense", "prefix", "rotate", "anchor", "learned", "cacheblend", "epic", "qcfuse"]
+    assert {row["calls"] for row in found.values()} == {calls}
+    assert found["prefix"]["kl"]["value"] < 1e-6 < found["cacheblend"]["kl"]["value"] < found["rotate"]["kl"]["value"]
+    assert (found["prefix"]["same_reply"]["value"], found["dense"]["computed_share"]["value"]) == (1, 1)
+    assert found["prefix"]["warm_reused_share"]["value"] == 0 < 0.7 < found["rotate"]["warm_reused_share"]["value"]
+
+
+def test_a_policy_scores_the_same_whatever_runs_beside_it(bench):
+    def scores(policies):
+        rows = map(json.loads, bench("gsm8k", "--json", "--policy", policies)[1].splitlines())
+        return [row["kl"] for row in rows if row["kind"] == "call" and row["policy"] == "learned:max_kl=9"]
+
+    alone = scores("learned:max_kl=9")
+    assert scores("prefix,learned:max_kl=9,learned,qcfuse:critical_layers=0,2") == pytest.approx(alone, rel=0.05)
+    assert len(alone) == 6
+
+
+def test_tables_and_a_plot(bench, tmp_path):
+    status, out, _ = bench("hotpotqa", "--policy", "prefix,epic:tokens=4", "--plot", tmp_path / "plot.SVG")
+    assert status == 0
+    assert all(part in out for part in ("mean KL", "95th", "same", "Reused once warm", "95% intervals"))
+    assert all(part in (tmp_path / "plot.SVG").read_text() for part in ("epic:tokens=4", "time to first token"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["mmlu"], "unknown workload 'mmlu'"),
+        (["gsm8k", "--skip", 3], "no case"),
+        (["gsm8k", "--policy", "cacheblend:ratio=15"], "ratio must be"),
+        (["gsm8k", "--policy", "epic", "--max-kl", 1], "--max-kl is a setting of no policy"),
+        (["gsm8k", "--plot", "plot.doc"], "--plot must end"),
+        (["gsm8k", "--plot", "/no/such/plot.png"], "folder that exists"),
+    ],
+)
+def test_a_mistake_is_one_line(bench, flags, cause):
+    status, out, err = bench(*flags)
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize("workload", FILES)
+@pytest.mark.parametrize("content", [*FILES, "[1]", '[{"question": "q", "context": [["t", [1]]]}]', "{", ""])
+def test_a_file_in_another_format_is_named(tmp_path, workload, content):
+    (tmp_path / "input").write_text(FILES.get(content, content))
+    if content == workload:
+        assert len(load_workload(workload, tmp_path / "input", 1, 30, 80)[1]) == 2
+    else:
+        with pytest.raises(InvalidRequest, match="input"):
+            load_workload(workload, tmp_path / "input", 0, 30, 80)
+
+
+def test_intervals_resample_whole_cases_and_warm_is_the_later_half():
+    kls = np.random.default_rng(1).normal(1, 0.1, 100)
+    calls = [
+        Scored("p", case, agent, kl, 1, True, 1, 20, reusable, 9 if case > 50 else 0, 5)
+        for case, kl in enumerate(kls, 1)
+        for agent, reusable in (("a", 10), ("b", 10), ("nothing to reuse", 0))
+    ]
+    [found] = summarise(calls)
+    mean, low, high = found.figures["kl"]
+    assert (found.calls, mean, found.figures["warm_reused_share"].value) == pytest.approx((200, kls.mean(), 0.9))
+    assert high - low == pytest.approx(2 * 1.96 * kls.std() / 10, rel=0.12)

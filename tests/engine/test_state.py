@@ -1,0 +1,166 @@
+"""engine.save and engine.load."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from kvcomm import ConfigError
+from kvcomm.policies import Anchor, Learned
+from tests.support import error, team_request, tiny_model, train
+
+LOOSE, OPEN = Learned(max_kl=100), Anchor(threshold=1)
+SAMPLE = Path(__file__).parents[1] / "data" / "state-v1.safetensors"
+
+
+def tune(llm, seeds=range(3), **options):
+    train(llm, seeds, policy=LOOSE, **options)
+    for policy in (OPEN, OPEN, "qcfuse", "qcfuse", "qcfuse"):
+        team_request(llm, (str(policy), llm.engine.stats()["calls"]), words=20, policy=policy, **options)
+
+
+@pytest.fixture
+def saved(make_llm, tmp_path):
+    llm = make_llm()
+    tune(llm)
+    llm.engine.save(tmp_path / "state")
+    return llm, tmp_path / "state"
+
+
+def learned(llm):
+    stats = llm.engine.stats()
+    return stats["routes"], stats["anchor_bytes"], llm.engine._learning.calibration("")
+
+
+@pytest.mark.parametrize("policy", [Learned(0.5), OPEN])
+def test_a_new_engine_serves_as_the_one_that_saved(make_llm, saved, policy):
+    (trained, path), loaded, cold = saved, make_llm(), make_llm()
+    loaded.engine.load(path)
+    assert learned(loaded) == learned(trained)
+    for llm in (loaded, cold):  # so that all three have the template's text stored
+        team_request(llm, "opening", words=5, policy="prefix")
+    first, second, third = (team_request(llm, 9, words=20, policy=policy)[1] for llm in (trained, loaded, cold))
+    assert first.report.reused_tokens > 0
+    assert error(first.logits, second.logits) < 1e-4 < error(first.logits, third.logits)
+
+
+def test_files_merge_and_loading_one_twice_changes_nothing(make_llm, saved, tmp_path):
+    other, merged = make_llm(), make_llm()
+    train(other, range(5, 7), policy=LOOSE)
+    train(other, range(1), policy=LOOSE, salt="tenant")
+    other.engine.save(tmp_path / "other")
+    for path in (saved[1], tmp_path / "other", saved[1]):
+        merged.engine.load(path)
+    parts = [llm.engine.stats()["routes"][0] for llm in (saved[0], other)]
+    routes = merged.engine.stats()["routes"]
+    for key in ("audits", "observations"):
+        assert routes[0][key] == pytest.approx(parts[0][key] + parts[1][key])
+    assert sorted(route["salt"] for route in routes) == ["", "", "tenant", "tenant"]
+
+    merged.engine.save(tmp_path / "both")
+    again = make_llm()
+    for llm in (merged, again):
+        llm.engine.load(tmp_path / "both")
+        llm.engine.load(tmp_path / "other")
+        assert llm.engine.stats()["routes"] == routes
+
+
+def test_an_engine_that_knows_nothing_saves_a_file_that_loads(llm, make_llm, tmp_path):
+    llm.engine.save(tmp_path / "empty")
+    other = make_llm()
+    other.engine.load(str(tmp_path / "empty"))
+    assert other.engine.stats()["bytes"] == 0
+
+
+def one_weight_changed():
+    model = tiny_model()
+    model.model.layers[2].mlp.up_proj.weight.data[5, 7] += 1e-3
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        one_weight_changed,
+        lambda: tiny_model().bfloat16(),
+        lambda: tiny_model(num_hidden_layers=2),
+        lambda: tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 500.0}),
+    ],
+)
+def test_another_models_file_is_refused(make_llm, saved, make):
+    llm = make_llm(make())
+    with pytest.raises(ConfigError, match="another model"):
+        llm.engine.load(saved[1])
+    assert llm.engine.stats()["bytes"] == 0
+
+
+def rewrite(path, **header):
+    with safe_open(path, "pt") as file:
+        metadata = {**file.metadata(), **header}
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata)
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
+        (lambda path: flip(path, -500), "checksum"),
+        (lambda path: flip(path, path.read_bytes().index(b"reader") + 1), "checksum"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: path.write_text("version: 1"), "isn't kvcomm's"),
+        (lambda path: save_file({"weight": torch.ones(2)}, path), "not kvcomm's learned state"),
+        (lambda path: rewrite(path, version="2"), "format version '2'"),
+        (lambda path: path.unlink(), "not there"),
+    ],
+)
+def test_a_bad_file_is_refused_and_changes_nothing(make_llm, saved, damage, cause):
+    llm = make_llm()
+    train(llm, range(1), policy=LOOSE)
+    before = llm.engine.stats()
+    damage(saved[1])
+    with pytest.raises(ConfigError, match=cause) as caught:
+        llm.engine.load(saved[1])
+    assert "\n" not in str(caught.value)
+    assert llm.engine.stats() == before
+
+
+def test_a_file_that_the_budget_cannot_hold_is_refused(make_llm, saved):
+    with pytest.raises(ConfigError, match="half of `memory`"):
+        make_llm(config={"memory": "100kB"}).engine.load(saved[1])
+
+
+def test_a_save_that_fails_leaves_no_file_behind(llm, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for path in (tmp_path / "folder", tmp_path / "none" / "state"):
+        with pytest.raises(ConfigError, match="can't write"):
+            llm.engine.save(path)
+    assert [each.name for each in tmp_path.rglob("*")] == ["folder"]
+
+
+def sample_model():
+    """Its weights are the same in every release of torch."""
+    model = tiny_model(num_hidden_layers=2, num_key_value_heads=1, head_dim=4)
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()).square() % 251 - 125).view_as(weight) / 512
+    return model
+
+
+def test_a_file_of_version_1_opens_whole(make_llm):
+    llm = make_llm(sample_model())
+    llm.engine.load(SAMPLE)
+    stats = llm.engine.stats()
+    assert [(route["slot"], route["audits"], route["observations"]) for route in stats["routes"]] == [
+        ("agent_writer_current", 3, pytest.approx(2.8525)),
+        ("user_question", 3, pytest.approx(2.8525)),
+    ]
+    assert stats["anchors"] == 4
+    assert llm.engine._learning.calibration("").critical_layers == [0, 1]
+    assert team_request(llm, 9, words=20, policy=OPEN)[1].report.reused_tokens >= 40
