@@ -1,7 +1,12 @@
-# Three agents read the same incident report. `kvcomm demo` runs this team.
+# Three agents read the same incident report. `kvcomm demo` runs this team, under policies of its own.
 version: 1
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 max_new_tokens: 40
+
+# The gate is open, so that the team reuses after only two reports.
+policy:
+  name: anchor
+  threshold: 1
 
 agents:
   - name: reporter

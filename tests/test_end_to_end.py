@@ -89,7 +89,7 @@ def test_the_demo_reuses_in_every_call_after_the_first(capsys):
 def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on():
     team, sizes, process = Team.find("math"), random.Random(0), psutil.Process()
     held, resident, reusing = [], [], []
-    with LLMChat(SMOLLM, dtype="float32", config={"memory": "300MB"}) as llm:
+    with LLMChat(SMOLLM, dtype="float32", config={"memory": "300MB"}, policy="anchor") as llm:
         passages = Passages(read_prose(None), llm._codec)
 
         def speak(agent, messages, request):

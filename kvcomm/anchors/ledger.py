@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, field, replace
 from math import exp, sqrt
 from typing import TypedDict
 
-_UNKNOWN_RATE = 0.2  # twice that of the hardest workload measured: passages that were each loaded alone
+_UNKNOWN_RATE = 0.1  # that of the hardest workload measured: passages that were each loaded alone
 _KEPT = 0.95  # of the earlier audits' weight, at each new one
 _MARGIN = 0.8  # one call's KL varies by about 0.8 of the mean, so this is one standard error
 _LONGEST_WAIT = 32  # calls
@@ -18,7 +18,7 @@ _NEGLIGIBLE_KL = 1e-3
 
 def exposure(share: float, observations: float) -> float:
     """Of a plan that recomputes `share` of the stored tokens. The curve was fitted on training rows."""
-    return exp(-6.5 * share) * sqrt(1 - share) * (1 + 0.7 / (1 + observations))
+    return exp(-6 * share) * sqrt(1 - share) * (1 + 2 / (1 + observations) ** 2)
 
 
 class Audited(TypedDict):
@@ -59,10 +59,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Ledger:
-    # Sums over audits, in which the older ones have faded.
+    # Sums over audits, in which the older ones have faded. The rate is fitted by least squares, so cheap plans count
+    # most: what a cautious plan did says little about them.
     weight: float = 0
-    kl: float = 0
-    exposure: float = 0
+    products: float = 0  # of KL and exposure
+    squares: float = 0  # of exposure
 
     unaudited: int = 0  # calls since the last audit
     novel: bool = False  # one of them was unlike the earlier traffic
@@ -74,7 +75,7 @@ class Ledger:
         if not self.weight:
             return _UNKNOWN_RATE
         weight = min(self.weight, 1) if self.novel else self.weight
-        doubt = 0.3**weight  # in favour of the worst case
+        doubt = 0.4**weight  # in favour of the worst case
         return max(self._estimate, doubt * _UNKNOWN_RATE + (1 - doubt) * self._estimate) * (1 + _MARGIN / sqrt(weight))
 
     def is_due(self, tight: bool, haste: float) -> bool:
@@ -93,10 +94,12 @@ class Ledger:
             # One low finding is common by chance, so it counts only if the traffic looked different too.
             if ratio > _SURPRISE or (self.novel and max(ratio, 1 / ratio) > _SURPRISE_IF_NOVEL):
                 kept = 0.5 / self.weight
+        # Once plans have become more cautious, no earlier audit counts for more than this one.
+        scale = kept * min(1, finding.exposure**2 * self.weight / self.squares) if self.weight else 0
         return Ledger(
             kept * self.weight + 1,
-            kept * self.kl + finding.kl,
-            kept * self.exposure + finding.exposure,
+            scale * self.products + finding.kl * finding.exposure,
+            scale * self.squares + finding.exposure**2,
             tally=self.tally + finding.tally,
         )
 
@@ -106,11 +109,11 @@ class Ledger:
         return replace(
             self,
             weight=kept * (self.weight + other.weight),
-            kl=kept * (self.kl + other.kl),
-            exposure=kept * (self.exposure + other.exposure),
+            products=kept * (self.products + other.products),
+            squares=kept * (self.squares + other.squares),
             tally=self.tally + other.tally,
         )
 
     @property
     def _estimate(self) -> float:
-        return self.kl / self.exposure
+        return self.products / self.squares

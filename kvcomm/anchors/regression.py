@@ -14,7 +14,7 @@ from kvcomm.kv.segment import Match
 
 PLACE_FEATURES = 4
 _PLACE_PENALTY = 0.02  # of the other features' penalty
-_KEPT = 0.95  # of the earlier sums, at each new observation: old traffic fades
+FADING = 0.95  # what is kept of the earlier sums at each new observation: old traffic fades
 
 
 def place_features(tokens: int) -> Tensor:
@@ -68,6 +68,9 @@ class Moments:
         """Its size with that of the weights."""
         return sum(total.nbytes + total[:, :, total.shape[1] :].nbytes + 1024 for total in self.sums)
 
+    def halved(self) -> "Moments":
+        return Moments(tuple(total / 2 for total in self.sums), self.regard / 2, self.observations / 2)
+
     def plus(self, other: "Moments", kept: float = 1) -> "Moments":
         sums = (torch.add(new, old, alpha=kept) for old, new in zip(self.sums, other.sums, strict=True))
         return Moments(tuple(sums), kept * self.regard + other.regard, kept * self.observations + other.observations)
@@ -79,9 +82,9 @@ class Regression:
     weights: tuple[Tensor, ...]  # in the order of the sums: [heads, features, size]
 
     @classmethod
-    def fit(cls, earlier: "Regression | None", moments: Moments, fade: bool) -> "Regression | None":
-        """`earlier` with `moments` added, or without them if they would make a sum that isn't a number."""
-        total = earlier.moments.plus(moments, _KEPT if fade else 1) if earlier else moments
+    def fit(cls, earlier: "Regression | None", moments: Moments, kept: float) -> "Regression | None":
+        """The share `kept` of `earlier`, plus `moments`; or just `earlier`, if a sum wouldn't be a number."""
+        total = earlier.moments.plus(moments, kept) if earlier else moments
         return cls(total, tuple(map(_solve, total.sums))) if total.finite else earlier
 
     @cached_property

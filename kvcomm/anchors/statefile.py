@@ -73,15 +73,15 @@ def write_state(path: Path, state: State, model: str) -> str:
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"can't write {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
     finally:
-        if partial.exists():
+        if os.path.exists(partial):
             partial.unlink()
     return checksum
 
 
 def read_state(path: Path, model: str, layout: KVLayout, most_bytes: int) -> tuple[State, str]:
     """The file's state, checked whole, and its checksum."""
-    if not path.is_file():
-        raise ConfigError(f"can't read {path}: it is {'a folder' if path.is_dir() else 'not there'}")
+    if not os.path.isfile(path):
+        raise ConfigError(f"can't read {path}: it is {'a folder' if os.path.isdir(path) else 'not there'}")
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}

@@ -13,7 +13,7 @@ from kvcomm.anchors.knowledge import pooled_route
 from kvcomm.anchors.ledger import Finding
 from kvcomm.anchors.observation import Route
 from kvcomm.anchors.regard import expected_attention, observe_regard
-from kvcomm.anchors.regression import Moments
+from kvcomm.anchors.regression import FADING, Moments
 from kvcomm.engine.job import Chunks, Job, chunk
 from kvcomm.engine.planning import Planner
 from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
@@ -43,9 +43,8 @@ class Audit(Job):
         self._prompt = planner.prompt.tokens
         self._most = min(KL_TOKENS, self._executor.context_length - len(self._prompt) + 1)
         self._reply = reply[: self._most]
-        # It keeps the matched segments alive too, should they be evicted.
-        matched = {match._segment for match in (*planner.matches.prefix, *planner.matches.others)}
-        self.nbytes = served.nbytes + sum(segment.nbytes for segment in matched)
+        self.nbytes, self.subject = served.nbytes, frozenset(order.matches.values())
+        self.segments = frozenset(match._segment for match in (*planner.matches.prefix, *planner.matches.others))
 
     def run(self) -> Chunks[None]:
         routes = set(self._order.matches.values())
@@ -105,12 +104,12 @@ class Audit(Job):
             moments = Moments.observe(self._executor.layout, dense.buffer, texts)
             yield
             if moments.finite:
-                self._learning.learn(route, moments, fade=True)
+                self._learning.learn(route, moments, FADING)
                 pool = pooled_route(next(iter(texts)))
                 pooled[pool] = pooled[pool].plus(moments) if pool in pooled else moments
                 yield
         for pool, moments in pooled.items():
-            self._learning.learn(pool, replace(moments, observations=1), fade=True)
+            self._learning.learn(pool, replace(moments, observations=1), FADING)
             yield
 
     def _regard(self, dense: Sequence, fed: Tokens) -> Chunks[dict[Match, Tensor]]:

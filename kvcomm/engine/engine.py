@@ -1,5 +1,6 @@
 """KVCOMMEngine: what all agents on one model share."""
 
+import os
 import threading
 import weakref
 from os import PathLike
@@ -209,4 +210,4 @@ class KVCOMMEngine:
 def _checked_path(path: object) -> Path:
     if not isinstance(path, str | PathLike) or not str(path).strip() or "\0" in str(path):
         raise ConfigError(f"expected the path of a file, got {path!r:.60}")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))

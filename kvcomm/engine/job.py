@@ -1,10 +1,11 @@
 """Work that is put off until after a reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
 from typing import TypeVar
 
 from kvcomm.hf.executor import Interrupted
+from kvcomm.kv.segment import Segment
 
 _Result = TypeVar("_Result")
 Chunks = Generator[None, None, _Result]
@@ -14,7 +15,9 @@ Chunks = Generator[None, None, _Result]
 class Job(ABC):
     """It is staged in a request like anything else, and joins the backlog when that commits."""
 
-    nbytes: int
+    nbytes: int  # of its own
+    segments: frozenset[Segment]  # that it keeps alive; it is charged for each that is no longer stored
+    subject: Hashable  # few jobs on one subject are worth waiting at once
 
     @abstractmethod
     def run(self) -> Chunks[None]:

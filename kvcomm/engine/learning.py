@@ -35,9 +35,9 @@ class Learning:
     def calibration(self, salt: str) -> Calibration:
         return self._memory.with_knowledge(lambda known: known.calibrations.get(salt, Calibration()))
 
-    def learn(self, route: Route, moments: Moments, fade: bool) -> None:
+    def learn(self, route: Route, moments: Moments, kept: float) -> None:
         """Add to a route's regression. If another thread changed it meanwhile, the sum is taken again."""
-        while not self._swap(route, earlier := self.state(route).regression, Regression.fit(earlier, moments, fade)):
+        while not self._swap(route, earlier := self.state(route).regression, Regression.fit(earlier, moments, kept)):
             pass
 
     def record(self, routes: Iterable[Route], finding: Finding) -> None:
@@ -85,23 +85,33 @@ class Learning:
     def load(self, path: Path, model: str, layout: KVLayout) -> None:
         state, checksum = read_state(path, model, layout, most_bytes=self._memory.limit // 2)
 
-        def merge(known: Knowledge) -> bool:
-            if checksum in known.files:
-                return False
-            known.files.extend([*state.contains, checksum])
+        files = self._memory.with_knowledge(lambda known: set(known.files))
+        if checksum in files:
+            return
+        # Two states with an ancestor in common both hold what it knew, and their sum would count that twice.
+        related = not files.isdisjoint(state.contains)
+
+        def merge(known: Knowledge) -> None:
+            known.files.extend(each for each in (*state.contains, checksum) if each not in files)
             for route, ledger in state.ledgers.items():
                 own = known.state(route)
-                known.put(route, replace(own, ledger=own.ledger + ledger))
+                better = max(own.ledger, ledger, key=lambda each: each.tally.audits)
+                known.put(route, replace(own, ledger=better if related else own.ledger + ledger))
             for route, anchors in state.anchors.items():
+                held = [anchor.signature.energy for anchor in known.anchors.routes.get(route, ())]
                 for anchor in anchors:
-                    known.anchors.append(route, anchor)
+                    if anchor.signature.energy not in held:
+                        known.anchors.append(route, anchor)
             for salt, calibration in state.calibrations.items():
-                known.calibrate(salt, calibration)
-            return True
+                if not (related and salt in known.calibrations):
+                    known.calibrate(salt, calibration)
 
-        if self._memory.with_knowledge(merge):
-            for route, moments in state.moments.items():
-                self.learn(route, moments, fade=False)
+        self._memory.with_knowledge(merge)
+        for route, moments in state.moments.items():
+            if related and self.state(route).regression:
+                self.learn(route, moments.halved(), kept=0.5)
+            else:
+                self.learn(route, moments, kept=1)
 
     def _swap(self, route: Route, earlier: Regression | None, fitted: Regression | None) -> bool:
         if fitted and fitted.nbytes > self._memory.limit // 2:

@@ -15,6 +15,8 @@ from kvcomm.kv.segment import Match, Segment
 from kvcomm.prompt.tokens import Prompt, Tokens
 
 _REQUEST_BYTES = 1024
+_JOBS_ON_A_SUBJECT = 2
+_JOBS_SHARE = 0.25  # of the budget, unless there is only one
 
 _Staged = Segment | Update | Job
 _Entry = _Staged | Request
@@ -50,7 +52,7 @@ class Memory:
         self.changed = threading.Condition()  # notified when there are new jobs; never taken under the lock
         self._catalog = Catalog()
         self._knowledge = Knowledge()
-        self._jobs: dict[Job, None] = {}  # of committed requests, oldest first
+        self._jobs: dict[Job, None] = {}  # oldest first; those with an owner wait for it to commit
         # Held weakly: an evicted request stays open, with nothing staged, for as long as its owner holds it.
         self._requests: WeakValueDictionary[str, Request] = WeakValueDictionary()
         self._owners: dict[_Staged, Request] = {}  # of all that is staged
@@ -105,12 +107,12 @@ class Memory:
 
     def has_jobs(self) -> bool:
         with self._lock:
-            return bool(self._jobs)
+            return any(job not in self._owners for job in self._jobs)
 
     def take_job(self) -> Job | None:
         """The oldest. Like a running call, it is then outside the budget."""
         with self._lock:
-            if job := next(iter(self._jobs), None):
+            if job := next((job for job in self._jobs if job not in self._owners), None):
                 self._drop(job)
             return job
 
@@ -128,15 +130,28 @@ class Memory:
         with self._lock:
             self._dropped += 1
 
+    def discard(self, matches: Iterable[Match]) -> None:
+        """Forget stored KV that has proved faulty."""
+        with self._lock:
+            self._dropped += 1
+            for segment in {match._segment for match in matches} & self._entries.keys():
+                self._drop(segment)
+            self._trim()
+
     def stage(self, request: Request, item: Listing | Update | Job, keep: Iterable[Match] = ()) -> None:
         """Add to a request's log, evicting to make room, the segments of `keep` last. What can't fit is dropped."""
         entry = item.segment if isinstance(item, Listing) else item
         with self._lock:
-            if request._finished or not self._admits(entry.nbytes):
+            if request._finished or (isinstance(entry, Job) and not self._wants(entry, request)):
+                return
+            held = entry.segments if isinstance(entry, Job) else frozenset()
+            if not self._admits(entry.nbytes + sum(segment.nbytes for segment in held)):
                 return
             request._staged[entry] = None
             self._owners[entry] = request
-            self._add(entry, entry.nbytes)
+            self._add(entry, entry.nbytes + sum(segment.nbytes for segment in held if segment not in self._entries))
+            if isinstance(entry, Job):
+                self._jobs[entry] = None
             if isinstance(item, Listing):
                 self._catalog.add(item)
                 self._supersede(item.segment)
@@ -165,7 +180,7 @@ class Memory:
                 bytes=self._entry_bytes + self._knowledge.nbytes,
                 anchor_bytes=self._knowledge.anchors.nbytes,
                 learned_bytes=self._knowledge.learned_bytes,
-                staged_bytes=sum(entry.nbytes for entry in self._owners),
+                staged_bytes=sum(self._entries[entry] for entry in self._owners),
                 segments=sum(isinstance(entry, Segment) for entry in self._entries),
                 anchors=sum(map(len, self._knowledge.anchors.routes.values())),
                 open_requests=len(self._requests),
@@ -186,6 +201,13 @@ class Memory:
         self._dropped += not fits
         return fits
 
+    def _wants(self, job: Job, request: Request) -> bool:
+        """Waiting jobs mustn't crowd out stored KV. A route whose audit is left out stays due for one."""
+        ahead = [other for other in self._jobs if self._owners.get(other, request) is request]
+        if sum(other.subject == job.subject for other in ahead) >= _JOBS_ON_A_SUBJECT:
+            return False
+        return not ahead or job.nbytes + sum(self._entries[other] for other in self._jobs) <= _JOBS_SHARE * self.limit
+
     def _keep_open(self, request: Request) -> None:
         """Mark a request as in use."""
         self._requests[request.uid] = request
@@ -198,17 +220,17 @@ class Memory:
             if self._knowledge.nbytes > self.limit // 2:
                 self._knowledge.evict()
             else:
-                self._drop(next(iter(self._entries)))
+                oldest = next(iter(self._entries))
+                self._dropped += isinstance(oldest, Job)
+                self._drop(oldest)
 
     def _commit(self, request: Request) -> None:
         self._knowledge.anchors.tick()
         for entry in list(request._staged):
-            if isinstance(entry, Segment):
+            if isinstance(entry, Segment | Job):
                 del self._owners[entry], request._staged[entry]
-                self._supersede(entry)
-            elif isinstance(entry, Job):
-                del self._owners[entry], request._staged[entry]
-                self._jobs[entry] = None
+                if isinstance(entry, Segment):
+                    self._supersede(entry)
             else:
                 entry.apply(self._knowledge)
 
@@ -237,5 +259,8 @@ class Memory:
             del owner._staged[entry]
         if isinstance(entry, Segment):
             self._catalog.remove(entry)
+            for job in (job for job in self._jobs if entry in job.segments):
+                self._entries[job] += entry.nbytes
+                self._entry_bytes += entry.nbytes
         elif isinstance(entry, Job):
             self._jobs.pop(entry, None)

@@ -93,9 +93,9 @@ class PreloadCall(Call[Timing]):
         self.opening_bytes = segment_bytes(layout, self._span.start)
 
     def is_stored(self, memory: Memory, request: Request) -> bool:
-        """Whether this document was preloaded already."""
+        """Whether this document was preloaded already, alone or in a longer one."""
         return any(
-            match._segment.salience is not None and np.array_equal(match._segment.tokens, self._document)
+            match._segment.salience is not None and match.start <= self._span.start and match.end >= self._span.stop
             for match in memory.match(self.order.prompt, self.order.salt, request).others
         )
 

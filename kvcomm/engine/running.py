@@ -1,6 +1,7 @@
 """The life of a call on the worker: match, plan, prefill, and after the reply, stage."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +20,7 @@ from kvcomm.engine.staging import Finished, cut
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.catalog import Listing
+from kvcomm.policies.base import Plan
 
 
 class Running:
@@ -30,7 +32,13 @@ class Running:
         self._matches = memory.match(prompt, order.salt, request)
         self._planner = Planner(executor, Learning(memory), prompt, order.salt, self._matches, order.policy)
         # An audit may go on where a short reply has ended.
-        served = self._planner.serve(order.policy.plan, room=max(len(call.tokens), len(prompt.tokens) + KL_TOKENS))
+        room = max(len(call.tokens), len(prompt.tokens) + KL_TOKENS)
+        served = self._planner.serve(order.policy.plan, room)
+        if served.schedule.report.reused_tokens and served.logits.isnan().any():
+            # A NaN spreads even through masked attention, so nothing in that buffer can be kept.
+            memory.discard(reuse.match for reuse in served.plan.reuse)
+            self._matches = replace(self._matches, others=())
+            served = self._planner.serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers"), room)
         self._plan, self._approximate = served.plan, served.schedule.first_approximate
         self.report, self.sequence, self.first_logits = served.schedule.report, served.sequence, served.logits
 

@@ -1,6 +1,7 @@
 """Telling one model from another by what it computes, whatever its name."""
 
 import hashlib
+import re
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from kvcomm.kv.layout import KVLayout
 def fingerprint(model: Any, layout: KVLayout) -> str:
     """A hash of every weight, the dtype, the rotations and the windows. Of an offloaded weight, only the shape."""
     digest = hashlib.sha256()
-    # Without their names, which a release of transformers or a wrapper may change.
-    for each in sorted(map(tensor_digest, model.parameters())):
-        digest.update(each)
+    # Of a name, only the layer's number: a release of transformers or a wrapper may change the rest.
+    weights = ((re.findall(r"\.\d+\.", name), tensor_digest(weight)) for name, weight in model.named_parameters())
+    found = (getattr(module, "attention_scaling", 1) for module in model.modules())  # as YaRN has
+    scales = {f"{scale:.4f}" for scale in found if isinstance(scale, int | float)}
+    digest.update(repr((sorted(weights), sorted(scales))).encode())
     for layer in layout.layers:
         digest.update(repr(layer.window).encode())
         for rotation in (tensor.rotation for tensor in layer.tensors):

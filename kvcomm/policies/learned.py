@@ -65,7 +65,6 @@ class Learned(Policy):
         if not reuses:
             option = _Option({text: states[route] for route in routes for text in routes[route]})
             option = replace(option, count=min(option.within(self.max_kl).count, round(_TRIAL_SHARE * stored)))
-        make_plan = partial(repair, states=option.states, count=option.count)
 
         audit = AuditOrder(
             matches={text: context._route(text) for text in context._texts},
@@ -73,9 +72,13 @@ class Learned(Policy):
             tight=reuses and option.count > _least(option.tokens),
             # By the prompt, so that audits can't fall in step with traffic that comes in a cycle.
             haste=0.75 + zlib.crc32(context.tokens.tobytes()) / 2**33,
-            trial=None if reuses else make_plan,
+            trial=None if reuses else partial(_trial, count=option.count),
         )
-        plan = make_plan(context) if reuses else Plan(reason=f"no reuse is expected to keep KL within {self.max_kl}")
+        plan = (
+            repair(context, option.states, option.count)
+            if reuses
+            else Plan(reason=f"no reuse is expected to keep KL within {self.max_kl}")
+        )
         return replace(plan, _updates=calls, _audit=audit if audit.is_due(states.values()) else None)
 
 
@@ -105,6 +108,11 @@ class _Option:
             range(self.tokens), True, _least(self.tokens), key=lambda count: rate * self.exposure(count) < max_kl
         )
         return replace(self, count=count)
+
+
+def _trial(context: Context, count: int) -> Plan:
+    """It looks its routes up anew, so that a waiting audit keeps no outdated regression alive."""
+    return repair(context, {text: context._known.state(context._route(text)) for text in context._texts}, count)
 
 
 def _least(tokens: int) -> int:

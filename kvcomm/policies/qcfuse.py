@@ -86,7 +86,7 @@ def _read_layers(given: object) -> tuple[int, ...]:
         spans = [range(int(piece[1]), int(piece[2] or piece[1]) + 1) if piece else range(0) for piece in pieces]
         layers = [layer for span in spans for layer in span] if all(spans) else ()
     numbers = [int(each) for each in layers[:_MOST_LAYERS] if isinstance(each, Integral) and not isinstance(each, bool)]
-    if not numbers or len(numbers) < len(layers) or min(numbers) < 0:
+    if not numbers or len(numbers) < len(layers[: _MOST_LAYERS + 1]) or min(numbers) < 0:
         raise ConfigError(
             f"critical_layers must be layers counted from 0, as a list, a range or text such as 10-12,20; "
             f"got {given!r:.60}"

@@ -47,4 +47,4 @@ def test_harder_traffic_is_noticed_by_the_next_audits():
 def test_merged_ledgers_weigh_no_more_than_fading_allows():
     one = Ledger().after_audit(Finding(0.01, 1, 0.5, served=True))
     many = sum([one] * 99, one)
-    assert (many.weight, many.kl / many.exposure, many.tally.audits) == pytest.approx((20, 0.02, 100))
+    assert (many.weight, many.products / many.squares, many.tally.audits) == pytest.approx((20, 0.02, 100))

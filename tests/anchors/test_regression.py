@@ -35,7 +35,7 @@ def corrected(regression, base, layer=1):
 
 def test_the_weights_are_those_of_ridge_regression_and_sums_merge_by_addition():
     bases = [noise(1, 30), noise(2, 50)]
-    found = Regression.fit(Regression.fit(None, observe(bases[0]), False), observe(bases[1]), False)
+    found = Regression.fit(Regression.fit(None, observe(bases[0]), 1), observe(bases[1]), 1)
     x = np.vstack([np.hstack([base[0, 1], place_features(base.shape[2])]) for base in bases])
     y = np.vstack([(changed(base) - base)[0, 1] for base in bases])
     penalty = 16 * (x**2).mean(0) * np.array([1] * 8 + [0.02] * 4)
@@ -44,7 +44,7 @@ def test_the_weights_are_those_of_ridge_regression_and_sums_merge_by_addition():
 
 
 def test_it_corrects_text_of_another_length_and_leaves_the_first_layer_alone():
-    regression, base = Regression.fit(None, observe(noise(1, 900)), True), noise(2, 70)
+    regression, base = Regression.fit(None, observe(noise(1, 900)), 0.95), noise(2, 70)
     assert (corrected(regression, base) - changed(base)).norm() < 0.1 * (base - changed(base)).norm()
     assert corrected(regression, base, layer=0).equal(base)
 
@@ -53,14 +53,14 @@ def test_it_corrects_text_of_another_length_and_leaves_the_first_layer_alone():
     "base", [torch.zeros(1, 2, 20, 8), torch.ones(1, 2, 5000, 8), noise(1, 1), noise(1, 9) * 1e-30]
 )
 def test_a_singular_system_still_gives_a_modest_correction(base):
-    assert corrected(Regression.fit(None, observe(base), True), noise(2, 30)).abs().max() < 100
+    assert corrected(Regression.fit(None, observe(base), 0.95), noise(2, 30)).abs().max() < 100
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 3e38])
 def test_an_observation_that_is_no_number_changes_nothing(bad):
-    earlier, truth = Regression.fit(None, observe(noise(1, 40)), True), noise(2, 40)
+    earlier, truth = Regression.fit(None, observe(noise(1, 40)), 0.95), noise(2, 40)
     truth[0, 1, 7:30] = bad
-    assert Regression.fit(earlier, observe(noise(2, 40) + 2, truth), True) is earlier
+    assert Regression.fit(earlier, observe(noise(2, 40) + 2, truth), 0.95) is earlier
 
 
 def test_regard_finds_that_a_reply_looks_at_the_end_of_a_text():

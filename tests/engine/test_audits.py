@@ -117,3 +117,31 @@ def test_reset_and_close_drop_waiting_audits(llm, monkeypatch):
         end()
         llm.engine.drain()
     assert (ran, llm.engine.stats()["bytes"]) == ([], 0)
+
+
+def test_waiting_audits_do_not_crowd_out_preloaded_documents(make_llm):
+    llm = make_llm(config={"memory": "4MB"})
+    documents = [text(seed, 200) for seed in range(6)]
+    llm.preload(documents)
+    with llm.request() as request:
+        for number in range(8):
+            llm.prefill(chat(number, *documents[:3], "bam?"), request=request)
+    assert (audits(llm) > 0, llm.engine.stats()["evictions"]) == (True, 0)
+
+
+def test_an_audit_that_the_budget_cannot_hold_is_counted_as_dropped(make_llm):
+    llm = make_llm(config={"memory": "900kB"})
+    llm.prefill(chat(0, PASSAGE))
+    assert llm.prefill(chat(1, PASSAGE)).report.reused_tokens
+    assert (audits(llm), llm.engine.stats()["dropped"]) == (0, 1)
+
+
+def test_an_audit_is_charged_for_the_evicted_kv_that_it_keeps_alive(llm):
+    llm.prefill(chat(1, PASSAGE), request="open")
+    memory, before = llm.engine._memory, llm.engine.stats()
+    memory.discard(memory.match(llm._codec.encode_chat(chat(2, PASSAGE)), "", None).others)
+    after = llm.engine.stats()
+    assert (after["bytes"], after["segments"]) == (before["bytes"], before["segments"] - 1)
+    llm.engine.finalize_request("open")
+    assert audits(llm) == 1
+    assert llm.engine.stats()["bytes"] < before["bytes"] - 1_000_000

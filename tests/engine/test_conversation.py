@@ -29,7 +29,7 @@ def test_neither_a_repeated_prompt_nor_another_agent_is_a_continuation(llm):
     assert logit_error(llm, continued(messages, text(2)), agent="other", policy="anchor") < 1e-4
     llm.engine.reset()
     messages, _ = begin(llm)
-    assert logit_error(llm, messages) < 1e-4
+    assert logit_error(llm, messages, policy="anchor") < 1e-4
 
 
 def test_a_conversation_that_was_exact_stays_exact(llm):

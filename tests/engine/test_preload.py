@@ -14,7 +14,7 @@ A, B, C = (text(name, 50) for name in "ABC")
 def test_documents_are_reused_in_any_order_and_stored_once(llm):
     llm.preload(each for each in (A, B, f" {C}\n", A, ""))
     stored = llm.engine.stats()
-    llm.preload([C, B])
+    llm.preload([C, B, " ".join(A.split()[:30])])
     assert llm.engine.stats() == stored
     for order in permutations((A, B, C)):
         assert reused_text(llm, llm.prefill(chat(1, *order), policy="rotate")) == "".join(order)

@@ -104,7 +104,7 @@ def test_a_late_agent_and_a_second_team_each_learn_their_own_routes(make_llm):
 def test_a_second_model_has_its_own_engine(make_llm):
     first, second = make_llm(tiny_model(seed=1)), make_llm(tiny_model(seed=2))
     team_request(first, 1)
-    messages, found = team_request(second, 1)
+    messages, found = team_request(second, 1, policy="anchor")
     assert error(found.logits, stock_logits(second, messages)) < 1e-4
     with first.request() as request, pytest.raises(InvalidRequest, match="another model's engine"):
         second.prefill(messages, request=request)

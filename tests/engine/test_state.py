@@ -67,11 +67,32 @@ def test_files_merge_and_loading_one_twice_changes_nothing(make_llm, saved, tmp_
         assert llm.engine.stats()["routes"] == routes
 
 
+def test_files_with_a_common_ancestor_do_not_count_it_twice(make_llm, saved, tmp_path):
+    (trained, first), merged = saved, make_llm()
+    trained.engine.save(tmp_path / "second")
+    for path in (first, tmp_path / "second"):
+        merged.engine.load(path)
+    assert learned(merged) == learned(trained)
+
+
 def test_an_engine_that_knows_nothing_saves_a_file_that_loads(llm, make_llm, tmp_path):
     llm.engine.save(tmp_path / "empty")
     other = make_llm()
     other.engine.load(str(tmp_path / "empty"))
     assert other.engine.stats()["bytes"] == 0
+
+
+def layers_swapped():
+    model = tiny_model()
+    first, last = (model.model.layers[at].mlp for at in (0, 2))
+    model.model.layers[0].mlp, model.model.layers[2].mlp = last, first
+    return model
+
+
+def attention_scaled():
+    model = tiny_model()
+    model.model.rotary_emb.attention_scaling = 1.2
+    return model
 
 
 def one_weight_changed():
@@ -84,6 +105,8 @@ def one_weight_changed():
     "make",
     [
         one_weight_changed,
+        layers_swapped,
+        attention_scaled,
         lambda: tiny_model().bfloat16(),
         lambda: tiny_model(num_hidden_layers=2),
         lambda: tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 500.0}),
@@ -139,7 +162,9 @@ def test_a_file_that_the_budget_cannot_hold_is_refused(make_llm, saved):
 
 def test_a_save_that_fails_leaves_no_file_behind(llm, tmp_path):
     (tmp_path / "folder").mkdir()
-    for path in (tmp_path / "folder", tmp_path / "none" / "state"):
+    for path in (tmp_path / "folder", tmp_path / "none" / "state", tmp_path / ("x" * 300), "~no-such-user/state"):
+        with pytest.raises(ConfigError, match="can't read"):
+            llm.engine.load(path)
         with pytest.raises(ConfigError, match="can't write"):
             llm.engine.save(path)
     assert [each.name for each in tmp_path.rglob("*")] == ["folder"]

@@ -106,3 +106,14 @@ def test_settings_without_a_name_choose_the_policy_that_has_them():
     assert [resolve_policy(spec).name for spec in ({}, {"window": 2}, {"sinks": 2})] == ["learned", "anchor", "qcfuse"]
     with pytest.raises(ConfigError, match="cacheblend or qcfuse; name the policy"):
         resolve_policy({"ratio": 0.5})
+
+
+@pytest.mark.parametrize("name", ["rotate", "learned", "cacheblend", "epic", "qcfuse"])
+def test_a_nan_in_stored_kv_reaches_no_reply_and_no_later_prefix(llm, name):
+    llm.preload(text(1, 200))
+    [segment] = [each for each in llm.engine._memory._entries if each.salience is not None]
+    segment.kv.layers[2].values[0, 0, 100:] = float("nan")
+    assert logit_error(llm, chat(1, text(1, 200), "bam?"), policy=name) < 1e-4
+    assert logit_error(llm, chat(1, text(2)), policy="prefix") < 1e-4
+    assert llm.prefill(chat(2, text(1, 200), "bam?"), policy="rotate").report.reused_tokens >= 200
+    assert llm.engine.stats()["dropped"] == 1

@@ -28,7 +28,7 @@ LOOSE = Learned(max_kl=100)
 @pytest.fixture
 def gentle(make_llm):
     """Reuse without correction costs this model a KL of some hundredths, as it does real ones."""
-    return make_llm(tiny_model(initializer_range=0.06))
+    return make_llm(tiny_model(initializer_range=0.04))
 
 
 def mean_kl(llm, calls):
@@ -46,9 +46,9 @@ def test_it_is_the_default_and_reuses_at_once_and_more_as_it_learns(gentle):
 
 
 def test_the_budget_is_kept_from_the_first_request_and_a_tighter_one_computes_more(gentle):
-    runs = {max_kl: train(gentle, range(20), policy=Learned(max_kl), salt=str(max_kl)) for max_kl in (100, 0.002)}
-    assert mean_kl(gentle, runs[0.002]) < 0.002 < mean_kl(gentle, runs[100])
-    assert 0 < reused(runs[0.002]) < reused(runs[100])
+    runs = {max_kl: train(gentle, range(20), policy=Learned(max_kl), salt=str(max_kl)) for max_kl in (100, 0.0007)}
+    assert mean_kl(gentle, runs[0.0007]) < 0.0007 < mean_kl(gentle, runs[100])
+    assert 0 < reused(runs[0.0007]) < reused(runs[100])
 
 
 def test_the_regression_lowers_kl_on_its_own_route_and_on_a_new_one(gentle):

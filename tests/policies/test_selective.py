@@ -124,7 +124,7 @@ def test_critical_layers_may_be_a_list_a_range_or_text():
         (QCFuse, "ratio", 30),
         (QCFuse, "digest_ratio", 2),
         (QCFuse, "sinks", -1),
-        *((QCFuse, "critical_layers", value) for value in ([], [-1], [1.5], "3-1", "deep", range(10**12), True)),
+        *((QCFuse, "critical_layers", value) for value in ([], [-1], [1.5], "3-1", "deep", range(10**30), True)),
     ],
 )
 def test_a_setting_out_of_range_is_refused(policy, setting, value):

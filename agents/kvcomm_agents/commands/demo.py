@@ -42,7 +42,7 @@ def demo(model: options.Model = None) -> None:
     name = model or str(team.model)
     silence_transformers()
     note(f"loading {name}")
-    with LLMChat(name, policy="prefix") as exact, LLMChat(name, policy=team.policy) as shared:
+    with LLMChat(name, policy="prefix") as exact, LLMChat(name) as shared:
         show(f"{sample.report}\n", "dim")
         show("With prefix caching\n", "bold")
         for agent in team.agents:  # so that both runs start with the system prompts cached

@@ -1,5 +1,6 @@
 """`kvcomm run`."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -56,7 +57,7 @@ def run(
         raise ConfigError(f"{config} names no model; add a `model` key, or give --model")
     flags = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
     chosen = _policy(team.policy, policy, flags)
-    if state and not state.parent.is_dir():
+    if state and not os.path.isdir(state.parent):
         raise ConfigError(f"--state must be in a folder that exists; got {state}")
 
     from kvcomm import LLMChat
@@ -70,7 +71,7 @@ def run(
     )
     loading = options.given(dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code)
     with LLMChat(model, tokenizer, config=engine, policy=chosen, **loading) as llm:
-        if state and state.exists():
+        if state and os.path.exists(state):
             llm.engine.load(state)
         speaker, replies = Speaker(llm, team.max_new_tokens, quiet=as_json), []
         for number, each in enumerate(questions, 1):
@@ -112,10 +113,10 @@ def _policy(configured: Any, name: str | None, flags: Mapping[str, Any]) -> "Pol
         return None
     settings = fold_keys(configured.items()) if isinstance(configured, Mapping) else options.given(name=configured)
     in_file = resolve_policy(settings)
-    if name is not None:
-        typed = read_policy(name)
-        settings = {**settings, **typed} if resolve_policy(typed).name == in_file.name else typed
-    return resolve_policy({**settings, **flags})
+    typed = {} if name is None else read_policy(name)
+    if typed and resolve_policy(typed).name != in_file.name:
+        settings = {}
+    return resolve_policy({**settings, **flags, **typed})
 
 
 def _row(question: Question, outcome: Outcome, stats: "Stats") -> dict[str, Any]:
