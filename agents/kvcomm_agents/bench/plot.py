@@ -29,7 +29,8 @@ def plot(summaries: Sequence[Summary], title: str, path: Path) -> None:
         axes.set_yscale("symlog", linthresh=_EXACT)
     else:
         axes.set_yscale("log")
-    axes.set(xlabel="median time to first token, s", ylabel="mean KL from the stock model", xlim=(0, None))
+    slowest = max(each.figures["ttft"].high for each in summaries)
+    axes.set(xlabel="median time to first token, s", ylabel="mean KL from the stock model", xlim=(0, 1.1 * slowest))
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
