@@ -19,9 +19,8 @@ from kvcomm.policies.base import AuditOrder, Context, Plan, Policy
 from kvcomm.policies.repair import repair
 
 _LEAST_TOKENS, _LEAST_SHARE = 32, 0.04
-_LEAST_SPARED = (
-    0.2  # of the stored tokens; below it, an exact call costs little more, and its KV serves as a prefix later
-)
+# Of the stored tokens. Below it, an exact call costs little more, and its KV serves as a prefix later.
+_LEAST_SPARED = 0.2
 _TRIAL_SHARE = 0.5
 # The tokens that reuse must spare to repay its assembly. A GPU takes about as long for any pass of a few hundred.
 _WORTH_REUSING = {"cuda": 256}

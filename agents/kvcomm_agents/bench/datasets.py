@@ -50,7 +50,7 @@ def _read(path: Path, name: str, parse: Callable[[Any], Iterator[Reading]]) -> l
     except KeyError as error:
         raise InvalidRequest(f"{path} isn't in {name}'s format: the key {error} is missing") from None
     except json.JSONDecodeError as error:
-        raise InvalidRequest(f"{path}, line {error.lineno}: {name} is one JSON value ({error.msg})") from None
+        raise InvalidRequest(f"{path}, line {error.lineno}: not valid JSON, which {name} is: {error.msg}") from None
     except (ConfigError, TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{path} isn't in {name}'s format: {error}") from None
 
