@@ -19,7 +19,7 @@ from kvcomm.engine.planning import Planner
 from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
 from kvcomm.hf.executor import Sequence
 from kvcomm.hf.watching import Watch
-from kvcomm.kv.segment import Match
+from kvcomm.kv.segment import Match, positions_of
 from kvcomm.policies.base import AuditOrder
 from kvcomm.prompt.tokens import Tokens
 
@@ -120,7 +120,7 @@ class Audit(Job):
             watched = Watch(range(len(dense.buffer.layers)), len(fed))
             return self._executor.probe_attention(dense, fed, np.arange(start, start + len(fed)), watched)
 
-        stored = np.concatenate([np.arange(text.start, text.end) for text in texts])
+        stored = positions_of(texts)
         paid = (yield from chunk(watch)).mean((0, 1))[stored]
         both = torch.stack([paid / paid.sum().clamp_min(1e-9), expected_attention(stored, len(self._prompt))])
         return {

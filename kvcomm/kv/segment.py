@@ -1,9 +1,11 @@
 """Stored KV, and the places in a prompt where it could serve."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from kvcomm.kv.layout import KVHandle
@@ -50,3 +52,7 @@ class Match:
     def producer(self) -> str:
         """The agent that computed the KV."""
         return self._segment.producer
+
+
+def positions_of(matches: Iterable[Match]) -> Tokens:
+    return np.concatenate([np.arange(0), *(np.arange(match.start, match.end) for match in matches)])

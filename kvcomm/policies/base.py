@@ -12,7 +12,7 @@ from kvcomm.anchors.observation import Route
 from kvcomm.hf.draft import Draft
 from kvcomm.kv.assembly import Reuse
 from kvcomm.kv.layout import KVHandle, KVLayout
-from kvcomm.kv.segment import Match
+from kvcomm.kv.segment import Match, positions_of
 from kvcomm.prompt.tokens import Part, Tokens
 
 
@@ -42,13 +42,9 @@ class Context:
     def _route(self, match: Match) -> Route:
         return Route(match.producer, self.agent, match.kind if match.kind == "conversation" else match.slot, self._salt)
 
-    def _covered(self, matches: Iterable[Match]) -> Tokens:
-        """The positions of `matches`."""
-        return np.concatenate([np.arange(0), *(np.arange(match.start, match.end) for match in matches)])
-
     def _uncovered(self, matches: Iterable[Match]) -> Tokens:
         """The positions that are in neither `matches` nor the exact prefix."""
-        return np.setdiff1d(np.arange(self.exact_tokens, len(self.tokens)), self._covered(matches), assume_unique=True)
+        return np.setdiff1d(np.arange(self.exact_tokens, len(self.tokens)), positions_of(matches), assume_unique=True)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

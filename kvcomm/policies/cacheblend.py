@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvcomm.kv.assembly import Reuse
+from kvcomm.kv.segment import positions_of
 from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_share
 from kvcomm.policies.selection import highest, share_of
@@ -18,7 +19,7 @@ class CacheBlend(Policy):
         check_share("ratio", self.ratio)
 
     def plan(self, context: Context) -> Plan:
-        reuse, stored = [Reuse(match) for match in context._texts], context._covered(context._texts)
+        reuse, stored = [Reuse(match) for match in context._texts], positions_of(context._texts)
         count = share_of(len(stored), self.ratio)
         if count in (0, len(stored)):
             return Plan(reuse=reuse, recompute=stored[:count].tolist())

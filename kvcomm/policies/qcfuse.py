@@ -13,7 +13,7 @@ from kvcomm.anchors.knowledge import Calibrate
 from kvcomm.errors import ConfigError
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.segment import Match
+from kvcomm.kv.segment import Match, positions_of
 from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_count, check_share
 from kvcomm.policies.selection import highest, share_of
@@ -48,7 +48,7 @@ class QCFuse(Policy):
         given = [int(layer) for layer in self.critical_layers or ()]
         if given and given[-1] >= depth:
             raise ConfigError(f"critical_layers has layer {given[-1]}, and the model's are 0 to {depth - 1}")
-        reuse, stored = [Reuse(match) for match in texts], context._covered(texts)
+        reuse, stored = [Reuse(match) for match in texts], positions_of(texts)
         count = share_of(len(stored), self.ratio)
         if count in (0, len(stored)):
             return Plan(reuse=reuse, recompute=stored[:count].tolist())

@@ -12,7 +12,7 @@ from kvcomm.anchors.regard import expected_attention, regard
 from kvcomm.anchors.regression import Corrector, Regression
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.segment import Match
+from kvcomm.kv.segment import Match, positions_of
 from kvcomm.policies.base import Context, Plan
 from kvcomm.policies.selection import highest
 from kvcomm.prompt.tokens import Tokens
@@ -33,7 +33,7 @@ def repair(context: Context, states: Mapping[Match, RouteState], count: int) -> 
     reuse = list(map(Reuse, texts, correctors))
     context._draft.place(reuse)
 
-    stored = context._covered(texts)
+    stored = positions_of(texts)
     before_tail = int(np.searchsorted(stored, length - _TAIL))
     fresh = np.union1d(context._uncovered(texts), stored[before_tail:])
     errors = _errors(texts, correctors, len(context._layout.layers))
