@@ -94,7 +94,7 @@ class Regression:
     def change(self, index: int, base: Tensor, places: Tensor) -> Tensor:
         """The predicted change to `base`, [heads, tokens, size], which is the tensor that `weights[index]` is for."""
         weights, size = self.weights[index], base.shape[-1]
-        return (places @ weights[:, size:]).baddbmm_(base, weights[:, :size])
+        return torch.bmm(base, weights[:, :size]).baddbmm_(places.expand(len(base), -1, -1), weights[:, size:])
 
 
 def _solve(sums: Tensor) -> Tensor:

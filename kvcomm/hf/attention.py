@@ -22,6 +22,7 @@ from kvcomm.prompt.tokens import Tokens
 
 _SDPA, _EAGER = "kvcomm_sdpa", "kvcomm_eager"
 _TILE = 256  # queries; each tile skips the keys after its last query
+_SPARSE_ROWS = 128  # of a tile of far-apart queries, with all their heads
 _EXTRAS = ("softcap", "position_bias", "s_aux")  # what some families add to attention, and only stock code handles
 
 
@@ -48,7 +49,7 @@ class PartialAttention:
         stock = self._config._attn_implementation
         self._config._attn_implementation = _SDPA if self.tiled else _EAGER
         try:
-            yield {**arguments, "kvcomm_positions": positions, "kvcomm_watch": watch}
+            yield {**arguments, "kvcomm_tiles": _Tiles(positions), "kvcomm_watch": watch}
         finally:
             self._config._attn_implementation = stock
 
@@ -70,36 +71,54 @@ class PartialAttention:
         return {kind: masks[window] for kind, window in zip(self._config.layer_types, windows, strict=False)}
 
 
+class _Tiles:
+    """One pass's queries, in tiles that each stop at their own last key."""
+
+    def __init__(self, positions: Tokens) -> None:
+        self._positions = positions
+        self._sparse = positions[-1] - positions[0] > 2 * len(positions)
+        self._stacked_masks: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+        """Returns [1, queries, heads, size]. No KV head is copied for its group of query heads."""
+        _, heads, queries, _ = query.shape
+        kv_heads, group = key.shape[1], heads // key.shape[1]
+        # On a CPU, far-apart queries gain from short tiles. Stacking a group's heads as rows keeps those efficient.
+        short = self._sparse and query.is_cpu
+        stack, step = (group, max(1, _SPARSE_ROWS // group)) if short else (1, _TILE)
+        query = query[0].unflatten(0, (kv_heads, -1, stack)).transpose(2, 3).flatten(2, 3)
+        key, value = (tensor.transpose(0, 1).expand(*query.shape[:2], -1, -1) for tensor in (key, value))
+        mask = self._stacked(mask, stack)
+        output = query.new_empty(queries, *query.shape[:2], stack, value.shape[-1])
+        for start in range(0, queries, step):
+            rows, seen = slice(start * stack, (start + step) * stack), int(self._positions[: start + step][-1]) + 1
+            attended = scaled_dot_product_attention(
+                query[:, :, rows], key[:, :, :seen], value[:, :, :seen], mask[:, :, rows, :seen], scale=scale
+            )
+            output[start : start + step] = attended.unflatten(2, (-1, stack)).permute(2, 0, 1, 3, 4)
+        return output.view(1, queries, heads, -1)
+
+    def _stacked(self, mask: Tensor, stack: int) -> Tensor:
+        if stack == 1:
+            return mask
+        if (id(mask), stack) not in self._stacked_masks:  # the mask is kept too, so that its id stays its own
+            self._stacked_masks[id(mask), stack] = mask, mask.repeat_interleave(stack, 2)
+        return self._stacked_masks[id(mask), stack][1]
+
+
 def _attend(
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    kvcomm_positions: Tokens | None = None,
+    kvcomm_tiles: _Tiles | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Returns [1, queries, heads, size]. Another thread that runs the model meanwhile gets stock attention."""
-    if kvcomm_positions is None or attention_mask is None or any(options.get(name) is not None for name in _EXTRAS):
+    """Another thread that runs the model meanwhile gets stock attention."""
+    if kvcomm_tiles is None or attention_mask is None or any(options.get(name) is not None for name in _EXTRAS):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    _, heads, queries, _ = query.shape
-    groups = (key.shape[1], heads // key.shape[1])
-    # KV heads become the batch, and each is broadcast over its query heads without a copy.
-    query = query[0].unflatten(0, groups)
-    key, value = (tensor.transpose(0, 1).expand(*groups, -1, -1) for tensor in (key, value))
-    output = query.new_empty(1, queries, heads, value.shape[-1])
-    for start in range(0, queries, _TILE):
-        tile = slice(start, start + _TILE)
-        seen = int(kvcomm_positions[tile][-1]) + 1
-        attended = scaled_dot_product_attention(
-            query[:, :, tile],
-            key[:, :, :seen],
-            value[:, :, :seen],
-            attn_mask=attention_mask[:, :, tile, :seen],
-            scale=options.get("scaling"),
-        )
-        output[0, tile].unflatten(1, groups).copy_(attended.permute(2, 0, 1, 3))
-    return output, None
+    return kvcomm_tiles.attend(query, key, value, attention_mask, options.get("scaling")), None
 
 
 def _eager(module: Any, *tensors: Any, **options: Any) -> Any:

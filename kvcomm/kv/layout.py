@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -85,7 +86,7 @@ class KVLayout:
         for tensor in self._tensors:
             sizes[tensor.device, tensor.dtype].append(tensor.heads * tokens * tensor.size)
         pieces = {
-            (device, dtype): iter(torch.empty(sum(counts), device=device, dtype=dtype).split(counts))
+            (device, dtype): iter(_empty(sum(counts), device, dtype).split(counts))
             for (device, dtype), counts in sizes.items()
         }
 
@@ -102,6 +103,13 @@ class KVLayout:
             for target, tensor in zip(layer, source.read(index, start, length), strict=True):
                 target.copy_(tensor)
         return copied
+
+
+def _empty(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """On the host it comes from NumPy, which asks for huge pages. Touching small ones costs more than assembly does."""
+    if device.type != "cpu" or not count:
+        return torch.empty(count, device=device, dtype=dtype)
+    return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
 
 
 def free_memory(devices: Iterable[torch.device]) -> int:
