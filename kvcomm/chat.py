@@ -13,19 +13,23 @@ import torch
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call, GenerateCall, Order, PrefillCall, ReplayCall, Result
 from kvcomm.engine.engine import KVCOMMEngine
-from kvcomm.engine.preload import preload_calls
+from kvcomm.engine.preload import LEAST_ROOM, preload_calls
 from kvcomm.engine.request import Request
 from kvcomm.engine.results import Prefill, Reply
+from kvcomm.engine.scope import scope
 from kvcomm.engine.stream import Stream
 from kvcomm.errors import ConfigError, InvalidRequest, ModelError
-from kvcomm.hf.loading import ModelSource, context_length, resolve_placement
+from kvcomm.hf.configs import context_length
+from kvcomm.hf.loading import ModelSource, resolve_placement
 from kvcomm.hf.sampling import Sampler, Sampling
 from kvcomm.hf.tools import tool_schemas
 from kvcomm.policies.base import Policy
+from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.registry import DEFAULT, PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.messages import Messages
 from kvcomm.prompt.reply import ReplyText
+from kvcomm.prompt.tokens import Prompt
 
 _named_engines: dict[tuple[object, ...], KVCOMMEngine] = {}  # these keep their weights loaded until they are closed
 _named_lock = threading.Lock()
@@ -36,7 +40,9 @@ class CallOptions(TypedDict, total=False):
     request: Request | str | None
     policy: PolicySpec | None
     salt: str | None
+    adapter: str | None
     tools: Sequence[Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class GenerateOptions(CallOptions, total=False):
@@ -58,7 +64,9 @@ class LLMChat:
         request: a request, or its uid; without it, the call is its own request
         policy: a name, or an object from `kvcomm.policies`
         salt: calls share nothing with those under another salt
+        adapter: a PEFT adapter's name, or "__base__" for none; without it, those that are active at the call
         tools: passed to the chat template
+        chat_template_kwargs: the template's own variables, such as {"enable_thinking": False}
     """
 
     def __init__(
@@ -147,7 +155,7 @@ class LLMChat:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
         return self._run(PrefillCall(self._order(perf_counter(), messages, **options)))
 
-    def preload(self, texts: str | Iterable[str], salt: str | None = None) -> None:
+    def preload(self, texts: str | Iterable[str], salt: str | None = None, *, adapter: str | None = None) -> None:
         """Compute and store documents, so that later prompts reuse them wherever they stand, under any policy.
 
         Each is computed alone, and ranked for `qcfuse`. If one is refused, or all together don't fit, none is stored.
@@ -155,12 +163,15 @@ class LLMChat:
         self.engine._require_movable("preload")
         if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
             raise InvalidRequest(f"texts must be a string or a list of strings, not {type(texts).__name__}")
-        self._check_call(salt=salt)
+        self._check_call(salt=salt, adapter=adapter)
         with self.request() as request:
+
+            def order_of(prompt: Prompt) -> Order:
+                variant = self.engine._executor.variants.select(adapter, len(prompt.tokens) + LEAST_ROOM)
+                return Order(prompt, Prefix(), variant, scope(salt or "", variant.tag), request, perf_counter())
+
             documents = [texts] if isinstance(texts, str) else texts
-            for call in preload_calls(
-                documents, self._codec, self.engine._executor, self.engine._memory, salt or "", request
-            ):
+            for call in preload_calls(documents, self._codec, order_of, self.engine._memory, request):
                 self._run(call)
 
     def close(self) -> None:
@@ -207,10 +218,12 @@ class LLMChat:
         if unknown := options.keys() - CallOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         agent, salt, policy = options.get("agent"), options.get("salt"), options.get("policy")
-        self._check_call(agent=agent, salt=salt)
+        self._check_call(agent=agent, salt=salt, adapter=options.get("adapter"))
         chosen = self._policy(self.policy if policy is None else policy)
-        prompt = self._codec.encode_chat(messages, tool_schemas(options.get("tools")), agent)
-        return Order(prompt, chosen, salt or "", options.get("request"), started)
+        tools, variables = tool_schemas(options.get("tools")), options.get("chat_template_kwargs")
+        prompt = self._codec.encode_chat(messages, tools, agent, variables)
+        variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
+        return Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
         sampling, call_options = _split(options)

@@ -13,8 +13,10 @@ def make_llm():
     """Makes chats on tiny models, and closes them after the test."""
     chats = []
 
-    def make(model=None, **options):
-        chats.append(LLMChat(support.tiny_model() if model is None else model, support.tokenizer(), **options))
+    def make(model=None, tokenizer=None, **options):
+        chats.append(
+            LLMChat(support.tiny_model() if model is None else model, tokenizer or support.tokenizer(), **options)
+        )
         return chats[-1]
 
     yield make

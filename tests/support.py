@@ -8,7 +8,7 @@ from torch.nn.functional import kl_div
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvcomm import Template
-from kvcomm.hf.caches import cache_argument
+from kvcomm.hf.compat import cache_argument
 from kvcomm.hf.random_model import train_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +23,10 @@ def tokenizer():
 
 
 def tiny_model(family="llama", seed=0, attention="sdpa", **settings):
-    """Its weights are large enough that context changes its logits by far more than any tolerance here."""
+    """Its weights are large enough that context changes its logits by far more than any tolerance here.
+
+    A setting of `...` is left to the family.
+    """
     sizes = {
         "vocab_size": len(tokenizer()),
         "hidden_size": 64,
@@ -39,7 +42,7 @@ def tiny_model(family="llama", seed=0, attention="sdpa", **settings):
         "pad_token_id": 1,
     }
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **{**sizes, **settings})
+    config = AutoConfig.for_model(family, **{key: value for key, value in (sizes | settings).items() if value != ...})
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
@@ -79,6 +82,13 @@ def stock_pass(model, ids, cache, start=0):
 
 def error(found, wanted):
     return float((found.float() - wanted.float()).abs().max())
+
+
+def cache_error(found, wanted):
+    """The worst of any layer's keys or values, as a share of the largest value there."""
+    pairs = zip(found.layers, wanted.layers, strict=True)
+    tensors = [(getattr(left, name), getattr(right, name)) for left, right in pairs for name in ("keys", "values")]
+    return max(error(left, right) / float(right.abs().max()) for left, right in tensors)
 
 
 def logit_error(llm, messages, **options):

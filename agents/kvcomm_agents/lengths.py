@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvcomm.errors import named_in_errors
-from kvcomm.hf.loading import ModelSource, context_length
+from kvcomm.hf.configs import context_length
+from kvcomm.hf.loading import ModelSource
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm_agents.team import Team
 

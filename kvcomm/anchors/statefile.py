@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -20,10 +21,10 @@ from kvcomm.anchors.observation import Observation, Route, Signature
 from kvcomm.anchors.regard import PLACES
 from kvcomm.anchors.regression import Moments
 from kvcomm.errors import ConfigError, first_line
-from kvcomm.hf.fingerprint import tensor_digest
+from kvcomm.hf.weights import tensor_digest
 from kvcomm.kv.layout import KV, KVLayout
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "kvcomm learned state"
 _ANCHOR_PARTS = ("signature", "change", "literal")
 _loaded_sources = count(-1, -1)  # no segment has such a serial, so no stored text passes for a loaded anchor's own
@@ -38,6 +39,22 @@ class State:
     anchors: dict[Route, tuple[Observation, ...]]
     calibrations: dict[str, Calibration]
     contains: list[str] = field(default_factory=list)  # the checksums of files that were merged into it
+
+    def with_salts(self, renamed: Callable[[str], str]) -> "State":
+        def moved(by_route: dict[Route, Any]) -> dict[Route, Any]:
+            return {route._replace(salt=renamed(route.salt)): each for route, each in by_route.items()}
+
+        calibrations = {renamed(salt): each for salt, each in self.calibrations.items()}
+        return State(moved(self.ledgers), moved(self.moments), moved(self.anchors), calibrations, self.contains)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The model that a file is read for. Version 1 knew no variants, so its salts become scopes of the current one."""
+
+    layout: KVLayout
+    fingerprint: Callable[[int], str]  # as files of a given version have it
+    scope: Callable[[str], str]
 
 
 def write_state(path: Path, state: State, model: str) -> str:
@@ -78,7 +95,7 @@ def write_state(path: Path, state: State, model: str) -> str:
     return checksum
 
 
-def read_state(path: Path, model: str, layout: KVLayout, most_bytes: int) -> tuple[State, str]:
+def read_state(path: Path, model: Reader, most_bytes: int) -> tuple[State, str]:
     """The file's state, checked whole, and its checksum."""
     if not os.path.isfile(path):
         raise ConfigError(f"can't read {path}: it is {'a folder' if os.path.isdir(path) else 'not there'}")
@@ -92,7 +109,7 @@ def read_state(path: Path, model: str, layout: KVLayout, most_bytes: int) -> tup
             raise ValueError("its checksum is wrong")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("it holds values that aren't numbers")
-        state = _parse(json.loads(header["index"]), tensors, layout)
+        state = _parse(json.loads(header["index"]), tensors, model.layout)
     except ConfigError:
         raise
     except OSError as error:
@@ -101,15 +118,15 @@ def read_state(path: Path, model: str, layout: KVLayout, most_bytes: int) -> tup
         raise ConfigError(f"{path} is damaged, or isn't kvcomm's learned state: {first_line(error)}") from None
     anchor_bytes = sum(anchor.nbytes for anchors in state.anchors.values() for anchor in anchors)
     _check_size(path, anchor_bytes + sum(moments.fitted_bytes for moments in state.moments.values()), most_bytes)
-    return state, header["checksum"]
+    return state.with_salts(model.scope) if header["version"] == "1" else state, header["checksum"]
 
 
-def _check_header(path: Path, header: dict[str, str], model: str) -> None:
+def _check_header(path: Path, header: dict[str, str], model: Reader) -> None:
     if header.get("format") != _FORMAT:
         raise ConfigError(f"{path} is a safetensors file, but not kvcomm's learned state")
-    if header["version"] != str(VERSION):
-        raise ConfigError(f"{path} has format version {header['version']!r:.20}; this kvcomm reads version {VERSION}")
-    if header["model"] != model:
+    if header["version"] not in map(str, range(1, VERSION + 1)):
+        raise ConfigError(f"{path} has format version {header['version']!r:.20}; this kvcomm reads 1 to {VERSION}")
+    if header["model"] != model.fingerprint(int(header["version"])):
         raise ConfigError(f"{path} was learned on another model: its weights, dtype or position settings differ")
 
 

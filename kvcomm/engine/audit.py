@@ -17,7 +17,7 @@ from kvcomm.anchors.regression import FADING, Moments
 from kvcomm.engine.job import Chunks, Job, chunk
 from kvcomm.engine.planning import Planner
 from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
-from kvcomm.hf.executor import Sequence
+from kvcomm.hf.sequence import Sequence
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.segment import Match, positions_of
 from kvcomm.policies.base import AuditOrder
@@ -40,8 +40,8 @@ class Audit(Job):
     ) -> None:
         self._order, self._planner, self._served, self._approximate = order, planner, served, approximate
         self._executor, self._learning = planner.executor, planner.learning
-        self._prompt = planner.prompt.tokens
-        self._most = min(KL_TOKENS, self._executor.context_length - len(self._prompt) + 1)
+        self._prompt = planner.order.prompt.tokens
+        self._most = min(KL_TOKENS, served.variant.longest - len(self._prompt) + 1)
         self._reply = reply[: self._most]
         self.nbytes, self.subject = served.nbytes, frozenset(order.matches.values())
         self.segments = frozenset(match._segment for match in (*planner.matches.prefix, *planner.matches.others))
@@ -68,7 +68,7 @@ class Audit(Job):
     def _dense(self) -> Chunks[Sequence]:
         if self._approximate is None:
             return self._served
-        dense, exact = self._executor.open(len(self._prompt) + self._most), self._approximate
+        dense, exact = self._executor.open(len(self._prompt) + self._most, self._served.variant), self._approximate
         for layer in range(len(dense.buffer.layers)):
             pairs = zip(dense.buffer.read(layer, 0, exact), self._served.buffer.read(layer, 0, exact), strict=True)
             for target, source in pairs:
@@ -101,7 +101,7 @@ class Audit(Job):
                 runs[self._order.matches[text]][text] = regard
         pooled: dict[Route, Moments] = {}
         for route, texts in runs.items():
-            moments = Moments.observe(self._executor.layout, dense.buffer, texts)
+            moments = Moments.observe(dense.layout, dense.buffer, texts)
             yield
             if moments.finite:
                 self._learning.learn(route, moments, FADING)

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from kvcomm.engine.request import Request
 from kvcomm.engine.results import FinishReason, Prefill, Reply, Report
-from kvcomm.hf.caches import to_dynamic_cache
-from kvcomm.hf.executor import Executor, Sequence
+from kvcomm.hf.executor import Executor
 from kvcomm.hf.sampling import Sampler
+from kvcomm.hf.sequence import Sequence
+from kvcomm.hf.variants import Variant
 from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -29,7 +30,8 @@ class Order:
 
     prompt: Prompt
     policy: Policy
-    salt: str
+    variant: Variant
+    salt: str  # the scope: the caller's salt, with the variant's tag
     request: Request | str | None  # None: the call is its own request
     started: float  # on `perf_counter`, before tokenising
 
@@ -143,6 +145,4 @@ class PrefillCall(Call[Prefill]):
 
     def result(self, sequence: Sequence, report: Report, timing: Timing) -> Prefill:
         input_ids = torch.tensor(self.tokens, device=self._logits.device)[None]
-        layers = range(len(sequence.buffer.layers))
-        cache = to_dynamic_cache(sequence.buffer.read(layer, 0, len(self.tokens)) for layer in layers)
-        return Prefill(input_ids, self._logits, cache, timing.ttft, timing.deferred, report)
+        return Prefill(input_ids, self._logits, sequence.export(), timing.ttft, timing.deferred, report)

@@ -2,26 +2,28 @@
 
 import os
 import threading
+import warnings
 import weakref
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 from uuid import uuid4
 
-from loguru import logger
-
 from kvcomm.anchors.ledger import Audited
 from kvcomm.anchors.observation import Observation, Route
+from kvcomm.anchors.statefile import Reader
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
 from kvcomm.engine.learning import Learning, RouteStats
 from kvcomm.engine.memory import Memory, Usage
 from kvcomm.engine.request import Request, check_uid
+from kvcomm.engine.scope import scope
 from kvcomm.engine.worker import Worker
 from kvcomm.errors import ConfigError, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
-from kvcomm.hf.fingerprint import fingerprint
+from kvcomm.hf.fingerprint import fingerprint, fingerprint_v1
 from kvcomm.kv.layout import free_memory
 
 
@@ -73,7 +75,7 @@ class KVCOMMEngine:
     def apply_rotary_pos_emb(self, cache: DynamicCache, offset: int, drop_num: int = 0) -> DynamicCache:
         """A new cache without the first `drop_num` tokens, and with the keys moved by `offset` positions."""
         self._require_movable("apply_rotary_pos_emb")
-        return move_cache(self._executor.layout, cache, offset, drop_num)
+        return move_cache(self._executor.variants.layout_for, cache, offset, drop_num)
 
     def rotate_segments(
         self,
@@ -118,13 +120,18 @@ class KVCOMMEngine:
         self._worker.check_usable()
         file = _checked_path(path)
         self.drain()
-        self._learning.save(file, fingerprint(self._executor.model, self._executor.layout))
+        self._learning.save(file, fingerprint(self._executor.variants.model, self._executor.layout))
 
     def load(self, path: str | PathLike[str]) -> None:
         """Add a file of `save` to what was learned. One that is damaged, or another model's, changes nothing."""
         self._worker.check_usable()
-        model, layout = self._executor.model, self._executor.layout
-        self._learning.load(_checked_path(path), fingerprint(model, layout), layout)
+        variants, layout = self._executor.variants, self._executor.layout
+        reader = Reader(
+            layout,
+            lambda version: (fingerprint_v1 if version == 1 else fingerprint)(variants.model, layout),
+            partial(scope, variant=variants.select().tag),
+        )
+        self._learning.load(_checked_path(path), reader)
 
     def reset(self) -> None:
         """Wait for calls under way, then forget all KV, learned state and totals."""
@@ -161,14 +168,16 @@ class KVCOMMEngine:
         engine = object.__new__(cls)
         engine.config = config
         engine._executor = Executor(model)
-        layout = engine._executor.layout
-        engine._memory = Memory(free_memory(layout.devices) // 4 if config.memory is None else int(config.memory))
+        found = engine._executor.findings
+        engine._memory = Memory(free_memory(found.devices) // 4 if config.memory is None else int(config.memory))
         engine._learning = Learning(engine._memory)
         engine._worker = Worker(engine._executor, engine._memory)
         engine._chats = weakref.WeakSet()
         weakref.finalize(engine, engine._worker.stop)  # also at exit, where a pass under way would abort the process
-        if not layout.movable:
-            logger.warning("the KV of {} can't be moved, so only exact prefixes are reused", type(model).__name__)
+        if found.obstacle:
+            reused = "only exact prefixes are reused" if found.resumes else "every prompt is computed whole"
+            name = type(engine._executor.variants.model).__name__
+            warnings.warn(f"the KV of {name} can't be moved, so {reused}: {found.obstacle}", stacklevel=4)
         return engine
 
     def _finish(self, request: str | Request, commit: bool) -> None:
@@ -192,9 +201,9 @@ class KVCOMMEngine:
         return self._worker.stopped
 
     def _require_movable(self, what: str) -> None:
-        if not self._executor.layout.movable:
-            name = type(self._executor.model).__name__
-            raise ModelError(f"{what} moves KV, and no rotation moves that of {name}; use the prefix policy")
+        if obstacle := self._executor.findings.obstacle:
+            name = type(self._executor.variants.model).__name__
+            raise ModelError(f"{what} moves KV, and that of {name} can't be moved: {obstacle}; use the prefix policy")
 
     def _submit(self, call: Call[Any]) -> None:
         request = call.order.request

@@ -9,9 +9,9 @@ from kvcomm.anchors.knowledge import Knowledge, RouteState
 from kvcomm.anchors.ledger import Audited, Finding
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.anchors.regression import Moments, Regression
-from kvcomm.anchors.statefile import State, read_state, write_state
+from kvcomm.anchors.statefile import Reader, State, read_state, write_state
 from kvcomm.engine.memory import Memory
-from kvcomm.kv.layout import KVLayout
+from kvcomm.engine.scope import salt_and_variant
 
 
 class RouteStats(Audited):
@@ -19,6 +19,7 @@ class RouteStats(Audited):
     reader: str
     slot: str
     salt: str
+    variant: str
     observations: float
 
 
@@ -61,12 +62,14 @@ class Learning:
                 producer=route.producer,
                 reader=route.reader,
                 slot=route.slot,
-                salt=route.salt,
+                salt=salt,
+                variant=variant,
                 observations=state.observations,
                 **state.ledger.tally.figures(),
             )
             for route, state in sorted(states.items())
             if route.reader
+            for salt, variant in [salt_and_variant(route.salt)]
         ]
 
     def save(self, path: Path, model: str) -> None:
@@ -82,8 +85,8 @@ class Learning:
         checksum = write_state(path, self._memory.with_knowledge(snapshot), model)
         self._memory.with_knowledge(lambda known: known.files.append(checksum))
 
-    def load(self, path: Path, model: str, layout: KVLayout) -> None:
-        state, checksum = read_state(path, model, layout, most_bytes=self._memory.limit // 2)
+    def load(self, path: Path, model: Reader) -> None:
+        state, checksum = read_state(path, model, most_bytes=self._memory.limit // 2)
 
         files = self._memory.with_knowledge(lambda known: set(known.files))
         if checksum in files:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kvcomm.engine.call import Order
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.schedule import Schedule, schedule
 from kvcomm.hf.draft import Draft
-from kvcomm.hf.executor import Executor, Sequence
+from kvcomm.hf.executor import Executor
+from kvcomm.hf.sequence import Sequence
 from kvcomm.kv.catalog import Matches
-from kvcomm.policies.base import Context, Plan, Policy
-from kvcomm.prompt.tokens import Prompt
+from kvcomm.policies.base import Context, Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,24 +27,23 @@ class Served:
 class Planner:
     executor: Executor
     learning: Learning
-    prompt: Prompt
-    salt: str
+    order: Order
     matches: Matches
-    policy: Policy
 
     def serve(self, make_plan: Callable[[Context], Plan], room: int) -> Served:
-        prompt, sequence = self.prompt, self.executor.open(room)
+        prompt, sequence = self.order.prompt, self.executor.open(room, self.order.variant)
         context = Context(
             tokens=prompt.tokens.copy(),
             agent=prompt.agent,
             exact_tokens=self.matches.exact_tokens,
             matches=self.matches.others,
             _parts=prompt.parts,
-            _salt=self.salt,
+            _salt=self.order.salt,
             _known=self.learning,
             _draft=Draft(self.executor, sequence, prompt.tokens, self.matches.prefix),
         )
         plan = make_plan(context)
-        scheduled = schedule(prompt, self.matches, self.policy, plan)
-        logits = self.executor.prefill(sequence, prompt.tokens, scheduled.stored, scheduled.computed)
+        scheduled = schedule(prompt, self.matches, self.order.policy, plan)
+        edges = (edge for edge in (prompt.parts[0].end, prompt.parts[-1].start) if edge > self.matches.exact_tokens)
+        logits = self.executor.prefill(sequence, prompt.tokens, scheduled.stored, scheduled.computed, edges)
         return Served(plan, scheduled, sequence, logits)

@@ -1,7 +1,6 @@
 """Computing a document ahead of time, and ranking its tokens as QCFuse (arXiv 2606.05875) does."""
 
-from collections.abc import Iterable, Iterator
-from time import perf_counter
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -13,12 +12,11 @@ from kvcomm.engine.request import Request
 from kvcomm.engine.results import Report
 from kvcomm.engine.staging import segment_bytes
 from kvcomm.errors import ContextLengthExceeded, InvalidRequest, named_in_errors
-from kvcomm.hf.executor import Executor, Sequence
+from kvcomm.hf.executor import Executor
+from kvcomm.hf.sequence import Sequence
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.catalog import Listing
-from kvcomm.kv.layout import KVLayout
 from kvcomm.kv.segment import Segment
-from kvcomm.policies.prefix import Prefix
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.template import Template
 from kvcomm.prompt.tokens import Prompt
@@ -43,12 +41,12 @@ and it releases oxygen.
 _USUAL, _BARE = (
     Template(user=text + "{user_question}\n\nRepeat the last text, word for word.") for text in (_NEUTRAL, "")
 )
-_LEAST_ROOM = 32  # tokens after the prompt, in which the document is repeated piece by piece
+LEAST_ROOM = 32  # tokens after the prompt, in which the document is repeated piece by piece
 _MOST_ROOM = 1024
 
 
 def preload_calls(
-    texts: Iterable[object], codec: ChatCodec, executor: Executor, memory: Memory, salt: str, request: Request
+    texts: Iterable[object], codec: ChatCodec, order_of: Callable[[Prompt], Order], memory: Memory, request: Request
 ) -> list["PreloadCall"]:
     """Check all texts, and return a call for each that isn't stored yet."""
     calls: dict[str, PreloadCall] = {}
@@ -58,8 +56,7 @@ def preload_calls(
             if not isinstance(text, str):
                 raise InvalidRequest(f"expected a string, not {type(text).__name__}")
             if (document := text.strip()) and document not in calls:
-                order = Order(_encode(codec, document), Prefix(), salt, request, perf_counter())
-                call = calls[document] = PreloadCall(order, executor.layout, executor.context_length)
+                call = calls[document] = PreloadCall(order_of(_encode(codec, document)))
                 room -= call.nbytes
                 if room < call.opening_bytes:
                     raise InvalidRequest(f"the texts up to here don't fit in a `memory` of {memory.limit:,} bytes")
@@ -72,7 +69,7 @@ def _encode(codec: ChatCodec, text: str) -> Prompt:
 
     def filled(template: Template) -> Prompt:
         prompt = codec.encode_chat(template.fill(user_question=text), agent=_AGENT)
-        codec.check_fits(len(prompt.tokens) + _LEAST_ROOM, "with the room that preloading needs, it is")
+        codec.check_fits(len(prompt.tokens) + LEAST_ROOM, "with the room that preloading needs, it is")
         return prompt
 
     try:
@@ -84,9 +81,10 @@ def _encode(codec: ChatCodec, text: str) -> Prompt:
 class PreloadCall(Call[Timing]):
     """The model is made to repeat the document. A token's salience is the most attention that it gets meanwhile."""
 
-    def __init__(self, order: Order, layout: KVLayout, context_length: int) -> None:
+    def __init__(self, order: Order) -> None:
+        layout = order.variant.layout
         self._span = _document(order.prompt)
-        self._room = min(len(self._span), _MOST_ROOM, context_length - len(order.prompt.tokens))
+        self._room = min(len(self._span), _MOST_ROOM, order.variant.longest - len(order.prompt.tokens))
         super().__init__(order, self._room)
         self._document = order.prompt.tokens[self._span.start : self._span.stop].copy()
         self.nbytes = segment_bytes(layout, len(self._span)) + 4 * len(layout.layers) * len(self._span)

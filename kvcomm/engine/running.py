@@ -16,7 +16,7 @@ from kvcomm.engine.memory import Memory
 from kvcomm.engine.planning import Planner
 from kvcomm.engine.preload import PreloadCall
 from kvcomm.engine.request import Request
-from kvcomm.engine.staging import Finished, cut
+from kvcomm.engine.staging import Finished, cut, snapshots
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.catalog import Listing
@@ -30,7 +30,7 @@ class Running:
         self.call, self._request, self._executor, self._memory = call, request, executor, memory
         order, prompt = call.order, call.order.prompt
         self._matches = memory.match(prompt, order.salt, request)
-        self._planner = Planner(executor, Learning(memory), prompt, order.salt, self._matches, order.policy)
+        self._planner = Planner(executor, Learning(memory), order, self._matches)
         # An audit may go on where a short reply has ended.
         room = max(len(call.tokens), len(prompt.tokens) + KL_TOKENS)
         served = self._planner.serve(order.policy.plan, room)
@@ -62,9 +62,15 @@ class Running:
 
     def _stage(self) -> None:
         call, order, memory = self.call, self.call.order, self._memory
+        if self.sequence.variant is not order.variant:
+            return  # the reply outgrew the prompt's variant, so the KV is in another scope than the matches are
         if isinstance(call, PreloadCall):
             for listing in call.listings(self.sequence, self._matches.exact_tokens):
                 memory.stage(self._request, listing)
+            return
+        if not self.sequence.layout.layers:
+            for listing in snapshots(order.prompt, order.salt, self.sequence.snapshots):
+                memory.stage(self._request, listing, self._matches.prefix)
             return
         tokens = call.tokens[: self.sequence.length].copy()
         prefix = memory.prefix(tokens[: self._approximate], order.salt, self._request)
@@ -80,6 +86,6 @@ class Running:
         yield from plan._updates
         if plan._learn and exact:
             yield from plan._learn(finished.buffer)
-        yield from cut(self._executor.layout, finished, stored, self._memory.admits)
+        yield from cut(self.sequence.layout, finished, stored, self._memory.admits)
         if plan._audit:
             yield Audit(plan._audit, self._planner, self.sequence, self._approximate, self.call.said)

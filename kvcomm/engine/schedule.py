@@ -89,6 +89,8 @@ def _checked_exact_tokens(matches: Matches, policy: Policy, plan: Plan) -> int:
     exact = matches.exact_tokens if plan.exact_tokens is None else plan.exact_tokens
     if exact not in range(matches.exact_tokens + 1):
         raise ConfigError(f"the {policy.name} policy asks for {exact!r} exact tokens of {matches.exact_tokens} stored")
+    if exact < matches.exact_tokens and matches.prefix[0]._segment.snapshot:
+        return 0  # a snapshot can't be cut
     return int(exact)
 
 

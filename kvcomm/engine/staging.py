@@ -1,9 +1,10 @@
 """Cutting a finished call's buffer into the segments that are worth keeping."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
+from kvcomm.hf.caches import Snapshot
 from kvcomm.kv.catalog import Listing, Matches
 from kvcomm.kv.layout import KV, KVLayout
 from kvcomm.kv.segment import Segment
@@ -27,6 +28,14 @@ class Finished:
 def segment_bytes(layout: KVLayout, tokens: int) -> int:
     """A segment's KV, and its entries in the indexes."""
     return layout.nbytes(tokens) + tokens * INDEX_BYTES_PER_TOKEN
+
+
+def snapshots(prompt: Prompt, salt: str, taken: Mapping[int, Snapshot]) -> Iterator[Listing]:
+    """The shortest comes last, and so is evicted last: more prompts begin with it."""
+    for length in sorted(taken, reverse=True):
+        tokens, snapshot = prompt.tokens[:length].copy(), taken[length]
+        nbytes = snapshot.nbytes + tokens.nbytes
+        yield Listing(Segment(tokens, 0, KV([]), nbytes, salt, prompt.agent, "prompt", snapshot=snapshot), tokens)
 
 
 def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], bool]) -> Iterator[Listing]:

@@ -20,6 +20,7 @@ from kvcomm.hf.executor import Executor
 from kvcomm.kv.layout import free_memory
 
 _PAUSE = 0.05  # seconds without a call, before work that was put off begins: a team's next call comes sooner
+_NOMINAL_BYTES = 1 << 16  # a token, where recurrent state is all there is: such calls can't all run at once either
 
 
 class Worker:
@@ -34,7 +35,8 @@ class Worker:
         self._waiting: deque[tuple[Call[Any], Request]] = deque()
         self.backlog = Backlog(executor, memory)
         self._running: list[Running] = []
-        self._most_tokens = free_memory(executor.layout.devices) // 2 // executor.layout.bytes_per_token
+        found = executor.findings
+        self._most_tokens = free_memory(found.devices) // 2 // (found.bytes_per_token or _NOMINAL_BYTES)
         self._process = os.getpid()
         self._changed = memory.changed  # guards the waiting calls, and the four below
         self._unfinished = self._draining = 0

@@ -75,7 +75,7 @@ class _Tiles:
     """One pass's queries, in tiles that each stop at their own last key."""
 
     def __init__(self, positions: Tokens) -> None:
-        self._positions = positions
+        self.positions = positions
         self._sparse = positions[-1] - positions[0] > 2 * len(positions)
         self._stacked_masks: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
@@ -91,7 +91,7 @@ class _Tiles:
         mask = self._stacked(mask, stack)
         output = query.new_empty(queries, *query.shape[:2], stack, value.shape[-1])
         for start in range(0, queries, step):
-            rows, seen = slice(start * stack, (start + step) * stack), int(self._positions[: start + step][-1]) + 1
+            rows, seen = slice(start * stack, (start + step) * stack), int(self.positions[: start + step][-1]) + 1
             attended = scaled_dot_product_attention(
                 query[:, :, rows], key[:, :, :seen], value[:, :, :seen], mask[:, :, rows, :seen], scale=scale
             )
@@ -116,9 +116,11 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Another thread that runs the model meanwhile gets stock attention."""
-    if kvcomm_tiles is None or attention_mask is None or any(options.get(name) is not None for name in _EXTRAS):
+    # Layers that keep no KV may drop the queries whose logits aren't wanted.
+    tiles = kvcomm_tiles if kvcomm_tiles and len(kvcomm_tiles.positions) == query.shape[2] else None
+    if tiles is None or attention_mask is None or any(options.get(name) is not None for name in _EXTRAS):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    return kvcomm_tiles.attend(query, key, value, attention_mask, options.get("scaling")), None
+    return tiles.attend(query, key, value, attention_mask, options.get("scaling")), None
 
 
 def _eager(module: Any, *tensors: Any, **options: Any) -> Any:
@@ -133,7 +135,7 @@ def _watchable(attend: Callable[..., Any]) -> Callable[..., Any]:
         # A probe only ranks tokens, so it can do without the extras.
         mask = tensors[3] if len(tensors) > 3 else options["attention_mask"]
         query, key, value = tensors[:3]
-        return kvcomm_watch.attend(module.layer_idx, query, key, value, mask, options.get("scaling")), None
+        return kvcomm_watch.attend(query, key, value, mask, options.get("scaling")), None
 
     return either
 

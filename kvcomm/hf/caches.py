@@ -1,6 +1,6 @@
 """Between our KV and the caches of transformers."""
 
-import inspect
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral
@@ -14,12 +14,7 @@ from transformers.cache_utils import DynamicLayer
 from kvcomm.errors import InvalidRequest
 from kvcomm.kv.layout import KV, KVLayout, LayerKV, TensorLayout
 
-__all__ = ["BufferCache", "DynamicCache", "cache_argument", "move_cache", "to_dynamic_cache"]
-
-
-def cache_argument(model: Any) -> str:
-    """The name under which `forward` takes its cache. It was renamed, and older releases ignore the new name."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+__all__ = ["BufferCache", "DynamicCache", "Snapshot", "move_cache", "to_dynamic_cache"]
 
 
 @dataclass
@@ -29,7 +24,8 @@ class _Cursor:
     start: int = 0
     end: int = 0
     scattered: Tensor | None = None  # [queries], unless they are all of [start, end)
-    written: Callable[[int], None] = lambda layer: None  # told each layer that has its KV; may raise to end the pass
+    written: Callable[[int], None] = lambda layer: None
+    claimed_length: int | None = None  # what the model is told in place of `start`
 
 
 class _BufferLayer(DynamicLayer):
@@ -52,20 +48,43 @@ class _BufferLayer(DynamicLayer):
         return buffer.narrow(2, 0, cursor.end)
 
     def get_seq_length(self) -> int:
-        return self._cursor.start
+        return self._cursor.claimed_length or self._cursor.start
 
 
 class BufferCache(Cache):
     """Lets the stock model write into a preallocated buffer, at any positions, and attend to it in place."""
 
-    def __init__(self, buffer: KV) -> None:
-        self._cursor = _Cursor()
+    def __init__(self, buffer: KV, claimed_length: int | None = None) -> None:
+        self._cursor = _Cursor(claimed_length=claimed_length)
         super().__init__(layers=[_BufferLayer(*layer, self._cursor) for layer in enumerate(buffer.layers)])
 
-    def aim(self, start: int, end: int, scattered: Tensor | None, written: Callable[[int], None]) -> None:
+    def aim(self, start: int, end: int, scattered: Tensor | None) -> None:
         """The next pass writes [start, end), or only the `scattered` positions in it, and sees [0, end)."""
         self._cursor.start, self._cursor.end, self._cursor.scattered = start, end, scattered
+
+    def tell(self, written: Callable[[int], None]) -> None:
+        """From now on, call `written` with each layer that has its KV. It may raise to end the pass."""
         self._cursor.written = written
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A copy of a cache of any kind."""
+
+    _cache: Any
+    nbytes: int
+    devices: frozenset[torch.device]
+
+    @classmethod
+    def of(cls, cache: Any) -> "Snapshot":
+        copies: dict[int, Any] = {}
+        copied = copy.deepcopy(cache, copies)
+        tensors = [each for each in copies.values() if isinstance(each, Tensor)]
+        nbytes = sum(tensor.untyped_storage().nbytes() + 1024 for tensor in tensors)
+        return cls(copied, nbytes, frozenset(tensor.device for tensor in tensors))
+
+    def restore(self) -> Any:
+        return copy.deepcopy(self._cache)
 
 
 def to_dynamic_cache(layers: Iterable[LayerKV]) -> DynamicCache:
@@ -74,10 +93,11 @@ def to_dynamic_cache(layers: Iterable[LayerKV]) -> DynamicCache:
 
 
 @torch.no_grad()
-def move_cache(layout: KVLayout, cache: DynamicCache, offset: int, drop_num: int) -> DynamicCache:
+def move_cache(layout_for: Callable[[int], KVLayout], cache: DynamicCache, offset: int, drop_num: int) -> DynamicCache:
     """A new cache without the first `drop_num` tokens, and with the rest moved by `offset` positions."""
-    layers = _layers_of(layout, cache)
+    layers = _layers_of(layout_for(0), cache)
     length = layers[0].keys.shape[2]
+    layout = layout_for(length)
     if not isinstance(offset, Integral):
         raise InvalidRequest(f"offset must be a whole number, got {offset!r}")
     if not isinstance(drop_num, Integral) or not 0 <= drop_num <= length:
@@ -98,6 +118,8 @@ def _layers_of(layout: KVLayout, cache: Any) -> list[LayerKV]:
     if not isinstance(cache, DynamicCache):
         raise InvalidRequest(f"expected a DynamicCache, got {type(cache).__name__}")
     held: list[Any] = cache.layers
+    if all(getattr(layer, "keys", None) is None for layer in held[len(layout.layers) :]):
+        held = held[: len(layout.layers)]  # the others read these layers' KV
     if not held or any(layer.keys is None or layer.keys.dim() != 4 for layer in held):
         raise InvalidRequest("the cache is empty")
     layers = [LayerKV(layer.keys, layer.values) for layer in held]

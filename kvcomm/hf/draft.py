@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.hf.executor import Executor, Sequence
+from kvcomm.hf.executor import Executor
+from kvcomm.hf.sequence import Sequence
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.assembly import Reuse
 from kvcomm.kv.layout import KVLayout
@@ -26,7 +27,7 @@ class Draft:
 
     @property
     def layout(self) -> KVLayout:
-        return self.executor.layout
+        return self.sequence.layout
 
     def attention(self, reuse: Iterable[Reuse], positions: Tokens, watch: Watch) -> Tensor:
         """Run the prompt's `positions` over the exact prefix and `reuse`: [watch.layers, KV heads, tokens]."""

@@ -2,22 +2,34 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from kvcomm.hf.adapters import adapter_parameters
+from kvcomm.hf.weights import tensor_digest, weights
 from kvcomm.kv.layout import KVLayout
 
 
 def fingerprint(model: Any, layout: KVLayout) -> str:
-    """A hash of every weight, the dtype, the rotations and the windows. Of an offloaded weight, only the shape."""
+    """A hash of every weight but the adapters', the dtype, the rotations and the windows."""
+    adapters = adapter_parameters(model)
+    return _hash(model, weights(model, lambda weight: id(weight) not in adapters), layout)
+
+
+def fingerprint_v1(model: Any, layout: KVLayout) -> str:
+    """As in state files of version 1: with all adapters, and of an offloaded weight, only the shape."""
+    return _hash(model, model.named_parameters(), layout)
+
+
+def _hash(model: Any, named: Iterable[tuple[str, Tensor]], layout: KVLayout) -> str:
     digest = hashlib.sha256()
     # Of a name, only the layer's number: a release of transformers or a wrapper may change the rest.
-    weights = ((re.findall(r"\.\d+\.", name), tensor_digest(weight)) for name, weight in model.named_parameters())
+    digests = ((re.findall(r"\.\d+\.", name), tensor_digest(weight)) for name, weight in named)
     found = (getattr(module, "attention_scaling", 1) for module in model.modules())  # as YaRN has
     scales = {f"{scale:.4f}" for scale in found if isinstance(scale, int | float)}
-    digest.update(repr((sorted(weights), sorted(scales))).encode())
+    digest.update(repr((sorted(digests), sorted(scales))).encode())
     for layer in layout.layers:
         digest.update(repr(layer.window).encode())
         for rotation in (tensor.rotation for tensor in layer.tensors):
@@ -25,10 +37,3 @@ def fingerprint(model: Any, layout: KVLayout) -> str:
             turns = rotation and (rotation.interleaved, [f"{each:.2e}" for each in rotation.inv_freq.tolist()])
             digest.update(repr(turns).encode())
     return digest.hexdigest()
-
-
-def tensor_digest(tensor: Tensor) -> bytes:
-    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    if not tensor.is_meta:
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.digest()

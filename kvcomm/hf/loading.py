@@ -1,18 +1,35 @@
 """Loading a model and its tokenizer by hub id or folder."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import logging as hub_logging
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import logging
 
 from kvcomm.errors import ConfigError, ModelError, first_line
+from kvcomm.hf.configs import other_kind
 
-_NO_STATED_LIMIT = 1 << 20
+_HUB_CAUSES = (
+    (hub_errors.GatedRepoError, "it is gated; accept its terms on the Hugging Face hub, and run `hf auth login`"),
+    (hub_errors.RevisionNotFoundError, "the Hugging Face hub has no such revision of it"),
+    (hub_errors.RepositoryNotFoundError, "it is no folder here, and no model that you can see on the Hugging Face hub"),
+    (
+        hub_errors.LocalEntryNotFoundError,
+        "it is no folder here and hasn't been downloaded, and the Hugging Face hub can't be reached; check the network",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -31,37 +48,62 @@ class ModelSource:
         return cls(str(folder.resolve()) if folder.is_dir() else str(name), revision, trust_remote_code)
 
     def config(self) -> Any:
-        return self._load(AutoConfig)
+        config = self._load(AutoConfig)
+        if kind := other_kind(config):
+            raise self._refusal(f"it is {kind} ({config.model_type}), and kvcomm needs a causal language model")
+        return config
 
     def tokenizer(self) -> Any:
         return self._load(AutoTokenizer)
 
     def model(self, dtype: torch.dtype | str, device_map: Any) -> Any:
-        model, info = self._load(AutoModelForCausalLM, dtype=dtype, device_map=device_map, output_loading_info=True)
+        kind = type(self.config())
+        # Some chat models come only together with an image encoder. Their text runs like any other.
+        sees = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto_class = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        model, info = self._load(auto_class, dtype=dtype, device_map=device_map, output_loading_info=True)
         if missing := sorted(info["missing_keys"]):  # transformers has made them up at random
-            raise ModelError(
-                f"can't load the model {self.name!r}: it lacks {len(missing)} weights, such as {missing[0]}"
-            )
+            raise self._refusal(f"it lacks {len(missing)} weights, such as {missing[0]}")
         return model
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
-        with self._explained():
+        try:
             return auto_class.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
         except Exception as error:  # the hub, the file readers and the model's own code each have errors of their own
-            if "trust_remote_code" in str(error):
-                cause = "it comes with code of its own, which runs only with trust_remote_code (--trust-remote-code)"
-            elif isinstance(error, OSError) and not Path(self.name).is_dir():
-                cause = f"it is no folder here, and the Hugging Face hub didn't serve it ({first_line(error)})"
-            else:
-                cause = first_line(error)
-            raise ModelError(f"can't load the model {self.name!r}: {cause}") from error
+            raise self._refusal(self._cause(error)) from error
+
+    def _refusal(self, cause: str) -> ModelError:
+        return ModelError(f"can't load the model {self.name!r}: {cause}")
+
+    def _cause(self, error: Exception) -> str:
+        folder, said = Path(self.name), str(error)
+        if "trust_remote_code" in said:
+            return "it comes with code of its own, which runs only with trust_remote_code (--trust-remote-code)"
+        if "Unrecognized configuration class" in said:
+            return "it isn't a causal language model"
+        if "no file named" in said or "does not appear to have a file named" in said:
+            return "it has a config but no weights, such as model.safetensors"
+        if folder.is_dir():
+            if (folder / "config.json").exists():
+                return first_line(error)
+            if (folder / "adapter_config.json").exists():
+                return "it is a PEFT adapter; load its base model, and add it with llm.model.load_adapter"
+            return "the folder has no config.json, so it holds no model of transformers"
+        for cause in _chain(error):
+            for kind, meaning in _HUB_CAUSES:
+                if isinstance(cause, kind):
+                    return meaning
+        if isinstance(error, OSError):
+            return f"it is no folder here, and the Hugging Face hub didn't serve it ({first_line(error)})"
+        return first_line(error)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
 
 
 def resolve_placement(dtype: torch.dtype | str | None, device_map: Any) -> tuple[torch.dtype | str, Any]:
@@ -76,17 +118,8 @@ def resolve_placement(dtype: torch.dtype | str | None, device_map: Any) -> tuple
     return resolved, device_map
 
 
-def context_length(config: Any) -> int:
-    """The most tokens that kvcomm gives this model at once."""
-    config = config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length the frequencies change for every token, so no KV computed before would be valid.
-        return int(rope["original_max_position_embeddings"])
-    return int(getattr(config, "max_position_embeddings", None) or _NO_STATED_LIMIT)
-
-
 def silence_transformers() -> None:
     """Turn off transformers' advice and progress bars, for a command that has its own output."""
     logging.set_verbosity_error()
+    hub_logging.set_verbosity_error()
     logging.disable_progress_bar()

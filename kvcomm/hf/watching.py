@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ class Probed(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Watch:
-    """What a probe reads, and then what it found."""
+    """What one pass of a probe reads, and then what it found."""
 
     layers: Collection[int]  # those that are read; the pass ends with the last
     queries: int  # how many of the pass's last positions are read
@@ -26,11 +27,11 @@ class Watch:
     )
     peak: bool = False  # take the most attention that a key gets from any query and head, not the mean
     paid: dict[int, Tensor] = field(default_factory=dict)  # by layer: [KV heads, positions]
+    _order: Iterator[int] = field(default_factory=count)  # a model that loops has more layers of KV than modules
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
-    ) -> Tensor:
-        """Returns [1, queries, heads, size]."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+        """The next layer's attention. Returns [1, queries, heads, size]."""
+        layer = next(self._order)
         # The query heads of a KV head are stacked, so that no key is copied for them.
         grouped = query[0].unflatten(0, (key.shape[1], -1)) * (scale or query.shape[-1] ** -0.5)
         read = grouped.shape[2] - self.queries

@@ -46,10 +46,14 @@ class Catalog:
         self._runs: RunIndex[Segment] = RunIndex()
         self._literals: Table[Segment] = Table()
         self._conversations: Table[Segment] = Table()
+        self._snapshots: Table[Segment] = Table()
         self._histories: dict[Segment, Tokens] = {}
 
     def add(self, listing: Listing) -> None:
         segment = listing.segment
+        if segment.snapshot:
+            self._snapshots.add(segment, [(segment.salt, 0)])
+            return
         if listing.prompt_length is not None:
             self._conversations.add(segment, [((segment.salt, segment.producer), listing.prompt_length)])
             self._histories[segment] = listing.sequence
@@ -62,7 +66,7 @@ class Catalog:
             self._literals.add(segment, [(key, 0)])
 
     def remove(self, segment: Segment) -> None:
-        for table in (self._prefixes.table, self._runs.table, self._literals, self._conversations):
+        for table in (self._prefixes.table, self._runs.table, self._literals, self._conversations, self._snapshots):
             table.remove(segment)
         self._histories.pop(segment, None)
 
@@ -72,6 +76,10 @@ class Catalog:
         return [other for other in conversations if other.serial < segment.serial] if segment in conversations else []
 
     def prefix(self, tokens: Tokens, salt: str, visible: Visible) -> tuple[Match, ...]:
+        if snapshots := self._snapshots.get(salt):  # each serves only whole
+            whole = (each for each in snapshots if common_length(each.tokens, tokens) == len(each.tokens))
+            longest = max(filter(visible, whole), key=lambda each: len(each.tokens), default=None)
+            return (Match(0, len(longest.tokens), "prefix", "prompt", longest, 0),) if longest else ()
         hits = self._prefixes.find(tokens, salt, visible)
         return tuple(Match(hit.start, hit.end, "prefix", hit.item.origin, hit.item, 0) for hit in hits)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -31,6 +31,7 @@ class Segment:
     producer: str
     origin: Literal["prompt", "reply"]
     salience: Tensor | None = None  # if it was preloaded: the most attention that each token got, [layers, tokens]
+    snapshot: Any = None  # in place of `kv`, for a model with a cache of its own: that cache after all the tokens
     serial: int = field(default_factory=count().__next__)  # lower is older
 
 

@@ -11,9 +11,10 @@ from uuid import uuid4
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from kvcomm.errors import ContextLengthExceeded, InvalidRequest, ModelError, first_line
+from kvcomm.errors import ContextLengthExceeded, InvalidRequest, ModelError
 from kvcomm.prompt.messages import Messages, check_messages, default_agent
 from kvcomm.prompt.parts import find_parts
+from kvcomm.prompt.rendering import Renderer
 from kvcomm.prompt.tokens import Prompt, Tokens
 
 _Offsets = list[tuple[int, int]]
@@ -25,9 +26,7 @@ class ChatCodec:
     def __init__(self, tokenizer: Any, context_length: int) -> None:
         if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
             raise ModelError(f"kvcomm needs a fast tokenizer, which knows offsets; got {type(tokenizer).__name__}")
-        if not tokenizer.chat_template:
-            raise ModelError("the tokenizer has no chat template: use a chat model, or set tokenizer.chat_template")
-        self._tokenizer = tokenizer
+        self.render = Renderer(tokenizer)
         self._context_length = context_length
         # A copy, because transformers leaves truncation and padding set on the original, from any thread.
         self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -40,11 +39,17 @@ class ChatCodec:
         self._mark = uuid4().hex
         self._most_characters = context_length * max(map(len, self.backend.get_vocab()))
 
-    def encode_chat(self, messages: Messages, tools: Sequence[Any] | None = None, agent: str | None = None) -> Prompt:
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Any] | None = None,
+        agent: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Prompt:
         """Tokenise `messages`, with the opening of the assistant's reply after them."""
         checked = check_messages(messages)
         self._check_characters(sum(len(message["content"]) for message in checked), "prompt")
-        pieces = self._render(checked, tools).split(self._mark)
+        pieces = self.render(*map(self._marked, (checked, tools, variables))).split(self._mark)
         text = "".join(pieces)
         ids, offsets = self._spell_out(text, list(accumulate(map(len, pieces[:-1]))))
         self.check_fits(len(ids), "the prompt is")
@@ -72,17 +77,6 @@ class ChatCodec:
                 f"the {what} is {characters:,} characters, "
                 f"longer than the model's context of {self._context_length:,} tokens"
             )
-
-    def _render(self, messages: Messages, tools: Sequence[Any] | None) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                self._marked(messages), tools=self._marked(tools), tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a chat template is the model's own program, and may raise anything
-            raise InvalidRequest(f"the model's chat template refused the messages: {first_line(error)}") from error
-        if not text:
-            raise InvalidRequest("the model's chat template made an empty prompt of the messages")
-        return text
 
     def _marked(self, value: Any) -> Any:
         """Put a mark inside the caller's control-token text, to tell it from the chat template's own."""

@@ -2,17 +2,19 @@
 
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kvcomm import ConfigError
+from kvcomm.engine.scope import scope
 from kvcomm.policies import Anchor, Learned
 from tests.support import error, team_request, tiny_model, train
 
 LOOSE, OPEN = Learned(max_kl=100), Anchor(threshold=1)
-SAMPLE = Path(__file__).parents[1] / "data" / "state-v1.safetensors"
+SAMPLES = Path(__file__).parents[1] / "data"
 
 
 def tune(llm, seeds=range(3), **options):
@@ -140,7 +142,7 @@ def flip(path, at):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.write_text("version: 1"), "isn't kvcomm's"),
         (lambda path: save_file({"weight": torch.ones(2)}, path), "not kvcomm's learned state"),
-        (lambda path: rewrite(path, version="2"), "format version '2'"),
+        (lambda path: rewrite(path, version="3"), "format version '3'"),
         (lambda path: path.unlink(), "not there"),
     ],
 )
@@ -170,22 +172,27 @@ def test_a_save_that_fails_leaves_no_file_behind(llm, tmp_path):
     assert [each.name for each in tmp_path.rglob("*")] == ["folder"]
 
 
-def sample_model():
+def sample_model(adapted=False):
     """Its weights are the same in every release of torch."""
     model = tiny_model(num_hidden_layers=2, num_key_value_heads=1, head_dim=4)
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"]))
     for weight in model.parameters():
         weight.data = (torch.arange(weight.numel()).square() % 251 - 125).view_as(weight) / 512
     return model
 
 
-def test_a_file_of_version_1_opens_whole(make_llm):
-    llm = make_llm(sample_model())
-    llm.engine.load(SAMPLE)
+@pytest.mark.parametrize("sample", ["v1", "v1-adapted", "v2-adapted"])
+def test_a_file_of_each_version_opens_whole(make_llm, sample):
+    llm = make_llm(sample_model("adapted" in sample))
+    llm.engine.load(SAMPLES / f"state-{sample}.safetensors")
     stats = llm.engine.stats()
     assert [(route["slot"], route["audits"], route["observations"]) for route in stats["routes"]] == [
         ("agent_writer_current", 3, pytest.approx(2.8525)),
         ("user_question", 3, pytest.approx(2.8525)),
     ]
     assert stats["anchors"] == 4
-    assert llm.engine._learning.calibration("").critical_layers == [0, 1]
+    [variant] = {route["variant"] for route in stats["routes"]}
+    assert variant.partition("@")[0] == ("default" if "adapted" in sample else "")
+    assert llm.engine._learning.calibration(scope("", variant)).critical_layers == [0, 1]
     assert team_request(llm, 9, words=20, policy=OPEN)[1].report.reused_tokens >= 40

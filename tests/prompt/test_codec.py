@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from kvcomm import ContextLengthExceeded, InvalidRequest, ModelError, Template
+from kvcomm import ContextLengthExceeded, InvalidRequest, Template
 from kvcomm.prompt.codec import ChatCodec
 from tests.support import SMOLLM, stock_ids, tokenizer
 
@@ -130,10 +130,3 @@ def test_bad_messages_are_named(codec, messages, cause):
 def test_a_huge_prompt_is_refused_by_its_characters_before_tokenising(codec):
     with pytest.raises(ContextLengthExceeded, match="50,000,000 characters"):
         codec.encode_chat(user("x" * 50_000_000))
-
-
-def test_a_tokenizer_without_a_chat_template_is_refused():
-    bare = copy.deepcopy(tokenizer())
-    bare.chat_template = None
-    with pytest.raises(ModelError, match="no chat template"):
-        ChatCodec(bare, 64)

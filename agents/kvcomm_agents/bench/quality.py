@@ -13,6 +13,7 @@ from kvcomm_agents.agent import Agent
 from kvcomm_agents.bench.cases import Case
 from kvcomm_agents.bench.reference import References
 from kvcomm_agents.bench.scoring import Score, generate_along
+from kvcomm_agents.bench.stock import check_comparable
 from kvcomm_agents.team import Team
 
 
@@ -50,6 +51,7 @@ class QualityBench:
     """
 
     def __init__(self, llm: LLMChat, team: Team, policies: Mapping[str, Policy]) -> None:
+        check_comparable(llm)
         self._llm, self._team, self._policies = llm, team, policies
 
     def run(self, number: int, case: Case) -> Iterator[Scored]:

@@ -10,9 +10,11 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from kvcomm.hf.caches import DynamicCache, cache_argument
+from kvcomm.hf.caches import DynamicCache
+from kvcomm.hf.compat import cache_argument
+from kvcomm.hf.configs import context_length
 from kvcomm.hf.divergence import KL_TOKENS
-from kvcomm.hf.loading import context_length
+from kvcomm.hf.forward import input_device
 from kvcomm.hf.sampling import Sampler, Sampling
 from kvcomm.prompt.tokens import Tokens, common_length
 
@@ -78,7 +80,7 @@ class References:
         kept = common_length(self._cached, tokens[:-count])
         if kept < len(self._cached):
             self._cache.crop(kept - len(self._cached))
-        self._cached, ids = tokens, torch.tensor(tokens[kept:], device=self._model.device)[None]
+        self._cached, ids = tokens, torch.tensor(tokens[kept:], device=input_device(self._model))[None]
         output = self._model(ids, use_cache=True, logits_to_keep=count, **{cache_argument(self._model): self._cache})
         logits: Tensor = output.logits[0, -count:].float()
         return logits

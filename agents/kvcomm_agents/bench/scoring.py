@@ -12,8 +12,9 @@ from kvcomm.chat import CallOptions
 from kvcomm.engine.call import GenerateCall, ReplayCall
 from kvcomm.engine.results import Reply
 from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
-from kvcomm.hf.executor import Executor, Sequence
+from kvcomm.hf.executor import Executor
 from kvcomm.hf.sampling import Sampler, Sampling
+from kvcomm.hf.sequence import Sequence
 from kvcomm.prompt.messages import Messages
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Tokens

@@ -12,7 +12,7 @@ from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.policies import Anchor, Context, Learned, Plan, Policy, Prefix
 from kvcomm_agents.bench.reference import Reference
 from kvcomm_agents.bench.scoring import Score, replay_along
-from kvcomm_agents.bench.stock import run_stock
+from kvcomm_agents.bench.stock import check_comparable, run_stock
 from kvcomm_agents.bench.workload import Turn, Workload
 
 FLOOR_TOKENS = 16
@@ -70,6 +70,7 @@ class SpeedBench:
     """
 
     def __init__(self, llm: LLMChat, policies: Mapping[str, Policy], progress: Callable[[str], None], kl: bool) -> None:
+        check_comparable(llm)
         self._llm, self._progress, self._kl = llm, progress, kl
         self._policies = {"prefix": Prefix(), **policies}
         self._found = Measurements()
@@ -77,7 +78,7 @@ class SpeedBench:
 
     def run(self, workload: Workload, warm_up: int, decode_tokens: int) -> Measurements:
         self._progress("caching the system prompts")
-        run_stock(self._llm.model, self._llm.tokenizer, workload.empty[0].messages)
+        run_stock(self._llm, workload.empty[0].messages)
         for name, policy in self._policies.items():
             self._warm(name, workload.empty)
             self._seed(name, workload.seeds[: seed_requests(policy, warm_up)])
@@ -117,8 +118,8 @@ class SpeedBench:
                 requests.enter_context(llm.request(name))
             for turn in turns:
                 scored = self._kl and turn is not turns[0] and any(each.moves_kv for each in self._policies.values())
-                (ttft, *_), reference = run_stock(llm.model, llm.tokenizer, turn.messages, KL_TOKENS if scored else 1)
-                tokens = len(llm.tokenizer.apply_chat_template(turn.messages, add_generation_prompt=True)["input_ids"])
+                (ttft, *_), reference = run_stock(llm, turn.messages, KL_TOKENS if scored else 1)
+                tokens = len(llm._codec.encode_chat(turn.messages).tokens)
                 samples["stock"][turn.agent].append(Sample(ttft, 0, 0, 0, tokens))
                 for name, policy in self._policies.items():
                     samples[name][turn.agent].append(
@@ -148,7 +149,7 @@ class SpeedBench:
     def _measure_decoding(self, turn: Turn, tokens: int) -> None:
         if tokens < 2:
             return
-        times, _ = run_stock(self._llm.model, self._llm.tokenizer, turn.messages, tokens)
+        times, _ = run_stock(self._llm, turn.messages, tokens)
         reply = self._llm.generate(
             turn.messages, agent=turn.agent, salt="prefix", policy="prefix", max_new_tokens=tokens
         )

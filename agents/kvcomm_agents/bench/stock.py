@@ -1,10 +1,11 @@
 """The baseline: stock transformers, with nothing cached between calls."""
 
 from time import perf_counter
-from typing import Any
 
 import torch
 
+from kvcomm import LLMChat, ModelError
+from kvcomm.hf.forward import input_device
 from kvcomm.prompt.messages import Messages
 from kvcomm_agents.bench.reference import Reference
 
@@ -22,13 +23,20 @@ class _Clock:
         pass
 
 
-def run_stock(model: Any, tokenizer: Any, messages: Messages, max_new_tokens: int = 1) -> tuple[list[float], Reference]:
+def check_comparable(llm: LLMChat) -> None:
+    """The floor and the references both cut a cache at any token."""
+    if not (found := llm.engine._executor.findings).layout.layers:
+        raise ModelError(f"the benchmarks need a cache that can be cut, and this model has none: {found.obstacle}")
+
+
+def run_stock(llm: LLMChat, messages: Messages, max_new_tokens: int = 1) -> tuple[list[float], Reference]:
     """The seconds from the call, tokenising included, to each token of a greedy reply, and that reply."""
     started, clock = perf_counter(), _Clock()
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    output = model.generate(
-        input_ids=inputs["input_ids"].to(model.device),
-        attention_mask=inputs["attention_mask"].to(model.device),
+    # The two steps of `apply_chat_template`, so that a model without a template or a system role has a baseline too.
+    inputs = llm.tokenizer(llm._codec.render(messages), add_special_tokens=False, return_tensors="pt")
+    output = llm.model.generate(
+        input_ids=inputs["input_ids"].to(input_device(llm.model)),
+        attention_mask=inputs["attention_mask"].to(input_device(llm.model)),
         max_new_tokens=max_new_tokens,
         do_sample=False,
         streamer=clock,

@@ -46,7 +46,8 @@ def speed(
     policies = read_policies(policy, flags)
 
     from kvcomm import LLMChat
-    from kvcomm.hf.loading import ModelSource, context_length, resolve_placement, silence_transformers
+    from kvcomm.hf.configs import context_length
+    from kvcomm.hf.loading import ModelSource, resolve_placement, silence_transformers
     from kvcomm.hf.random_model import RandomSource
     from kvcomm.prompt.codec import ChatCodec
     from kvcomm_agents.bench.prose import read_prose

@@ -1,0 +1,103 @@
+"""One call's KV: in a buffer of ours or, for a model that needs it, in the model's own cache."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kvcomm.hf.caches import BufferCache, Snapshot, to_dynamic_cache
+from kvcomm.hf.variants import Variant
+from kvcomm.hf.watching import Watch
+from kvcomm.kv.assembly import Reuse, assemble
+from kvcomm.kv.layout import KV, KVLayout
+from kvcomm.kv.segment import Match
+from kvcomm.prompt.tokens import Tokens
+
+_WORTH_A_SNAPSHOT = 16  # tokens since the last
+
+
+class Sequence:
+    """The buffer has room for the whole reply, and its first `length` tokens are filled."""
+
+    def __init__(self, variant: Variant, room: int) -> None:
+        self.variant = variant
+        self.buffer: KV = self.layout.allocate(room)
+        self.nbytes = self.layout.nbytes(room)
+        self.length = 0
+        self.cache = BufferCache(self.buffer)
+        self.snapshots: dict[int, Snapshot] = {}  # by length; a buffer needs none, because it can be cut anywhere
+        self._tokens = np.zeros(room, dtype=np.int64)
+        self._placed: dict[Match, Reuse] = {}
+
+    @property
+    def layout(self) -> KVLayout:
+        return self.variant.layout
+
+    def place(self, stored: Iterable[Reuse]) -> None:
+        """Assemble stored KV. What a probe had placed isn't assembled twice."""
+        new = {reuse.match: reuse for reuse in stored if self._placed.get(reuse.match) != reuse}
+        assemble(self.layout, self.buffer, new.values())
+        self._placed.update(new)
+
+    def prefill(self, tokens: Tokens, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int]) -> Tensor:
+        """Compute the positions `computed` of a prompt. At `edges`, later prompts are likely to part from it."""
+        self._tokens[: len(tokens)] = tokens
+        logits = self._fill(stored, computed, edges)[-1]
+        self._placed.clear()  # which lets go of their segments
+        return logits
+
+    def run(self, tokens: Tokens, positions: Tokens, keep: int = 1, watch: Watch | None = None) -> Tensor:
+        """Compute `tokens` at the ascending `positions`. Returns the logits after the last `keep`."""
+        self._tokens[positions], end = tokens, int(positions[-1]) + 1
+        if end > self.variant.longest and self.variant.beyond:
+            # Every token now turns at other frequencies, so none of the KV so far holds.
+            self.variant, tokens, positions = self.variant.beyond, self._tokens[:end], np.arange(end)
+        logits = self._pass(tokens, positions, keep, watch)
+        self.length = end
+        return logits
+
+    def export(self) -> Any:
+        """A cache of the filled tokens that the stock model accepts. Nothing else has a part in it."""
+        return to_dynamic_cache(self.buffer.read(layer, 0, self.length) for layer in range(len(self.buffer.layers)))
+
+    def _fill(self, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int]) -> Tensor:
+        self.place(stored)
+        return self.run(self._tokens[computed], computed)
+
+    def _pass(self, tokens: Tokens, positions: Tokens, keep: int, watch: Watch | None) -> Tensor:
+        return self.variant.forward.in_buffer(self.cache, tokens, positions, keep, watch)
+
+
+class OwnCacheSequence(Sequence):
+    """Recurrent state can't be cut or moved. So a prefix is reused only whole, from a snapshot taken at its end."""
+
+    def __init__(self, variant: Variant, room: int, resumes: bool) -> None:
+        super().__init__(variant, room)
+        self._resumes = resumes
+        self._own: Any = None
+        self._own_length = 0
+
+    def export(self) -> Any:
+        return self._own
+
+    def _fill(self, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int]) -> Tensor:
+        for reuse in stored:
+            self._own, self._own_length = reuse.match._segment.snapshot.restore(), reuse.match.end
+        end = int(computed[-1]) + 1
+        for edge in sorted(edges) if self._resumes else ():
+            if self._own_length + _WORTH_A_SNAPSHOT <= edge < end:
+                self._run_to(edge)
+                self.snapshots[edge] = Snapshot.of(self._own)
+        return self._run_to(end)
+
+    def _run_to(self, end: int) -> Tensor:
+        return self.run(self._tokens[self._own_length : end], np.arange(self._own_length, end))
+
+    def _pass(self, tokens: Tokens, positions: Tokens, keep: int, watch: Watch | None) -> Tensor:
+        end = int(positions[-1]) + 1
+        if positions[0] != self._own_length or (len(tokens) > 1 and not self._resumes):
+            self._own, tokens, positions = None, self._tokens[:end], np.arange(end)
+        logits, self._own = self.variant.forward.on_cache(self._own, tokens, positions, keep)
+        self._own_length = end
+        return logits

@@ -1,0 +1,91 @@
+"""Tiny random models of many families. A name is the family's `model_type`, then what is special about the case."""
+
+from tests.support import tiny_model
+
+WINDOW = {"sliding_window": 24}
+MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {
+    **EXPERTS,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "head_dim": 8,
+    "num_key_value_heads": 4,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+_SCALED = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 512}
+YARN = {"rope_parameters": {**_SCALED, "rope_type": "yarn"}}
+LLAMA3 = {"rope_parameters": {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+
+
+def long_rope(switch):
+    factors = {"short_factor": [1.0 + pair / 8 for pair in range(8)], "long_factor": [2.0 + pair for pair in range(8)]}
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "original_max_position_embeddings": switch, **factors}
+    return {"rope_parameters": rope, "original_max_position_embeddings": switch}
+
+
+MOVABLE = {
+    "llama": {},
+    "llama, eager": {"attention": "eager"},
+    "llama, Llama 3 scaling": LLAMA3,
+    "llama, dynamic NTK": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}},
+    "mistral": WINDOW,
+    "mixtral": {**WINDOW, "num_local_experts": 4},
+    "qwen2, YaRN": YARN,
+    "qwen3": {},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4},
+    "gemma": {},
+    "gemma2": {**WINDOW, "attention": "eager"},
+    "gemma3_text": MIXED,
+    "gemma4_text": {
+        **WINDOW,
+        "num_hidden_layers": 5,
+        "layer_types": [*MIXED["layer_types"], "sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+        "initializer_range": 0.05,
+    },
+    "phi": {},
+    "phi3, LongRoPE": long_rope(1024),
+    "deepseek_v2": LATENT,
+    "deepseek_v3, YaRN": {**LATENT, **YARN},
+    "gpt_oss": {**MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, "attention": "eager"},
+    "gpt_neox": {},
+    "olmo2": {},
+    "cohere": {"logit_scale": 1.0},
+    "cohere2": {**MIXED, "logit_scale": 1.0},
+    "glm4": {},
+    "nanochat": {"attention": "eager"},
+    "smollm3": {"no_rope_layers": [1, 0, 1]},
+}
+
+# Each with how much of an exact prefix it can reuse: any length, or only whole ones.
+UNMOVABLE = {
+    "gpt2": ("any", {}),
+    "bloom": ("any", {"attention": "eager"}),
+    "lfm2": ("whole", {"layer_types": ["conv", "full_attention", "conv"]}),
+    "qwen3_next": (
+        "whole",
+        {
+            **LINEAR,
+            **EXPERTS,
+            "num_experts": 4,
+            "shared_expert_intermediate_size": 32,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        },
+    ),
+    "llama4_text": ("whole", {"attention_chunk_size": 24, "intermediate_size_mlp": 96, "num_local_experts": 4}),
+    "mamba": (None, {"attention": "eager", "state_size": 4}),  # it depends on the release of transformers
+}
+
+
+def build(name, **settings):
+    return tiny_model(name.split(",")[0], **{**(MOVABLE[name] if name in MOVABLE else UNMOVABLE[name][1]), **settings})
