@@ -1,12 +1,14 @@
 """The `kvcomm` command. Each subcommand imports torch only once its cheap checks have passed."""
 
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from kvcomm import KVCommError
+from kvcomm_agents.commands.check import check
 from kvcomm_agents.commands.demo import demo
 from kvcomm_agents.commands.quality import quality
 from kvcomm_agents.commands.run import run
@@ -17,6 +19,7 @@ app = typer.Typer(help="Run and measure teams of LLM agents that share KV cache.
 bench = typer.Typer(help="Benchmarks.")
 app.command()(run)
 app.command()(demo)
+app.command()(check)
 app.add_typer(bench, name="bench")
 bench.command()(speed)
 bench.command()(quality)
@@ -43,7 +46,9 @@ def main(arguments: list[str] | None = None) -> int:
     if arguments in ([], ["bench"]):
         arguments = [*arguments, "--help"]
     try:
-        return int(typer.main.get_command(app).main(arguments, "kvcomm", standalone_mode=False) or 0)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"kvcomm: {message}")
+            return int(typer.main.get_command(app).main(arguments, "kvcomm", standalone_mode=False) or 0)
     except KVCommError as error:
         note(f"kvcomm: {error}")
         return 1
