@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-oldest lint
 
 install: .venv/installed
 
@@ -18,6 +18,18 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# The tests that touch transformers, on the oldest release that pyproject.toml allows. That one needs an older
+# huggingface_hub, which lacks the pytest plugin that the newer one announces.
+test-oldest: export PYTHONPATH = $(CURDIR)/.venv/oldest
+test-oldest: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
+test-oldest: .venv/oldest
+	$(BIN)/python -c "import transformers; assert transformers.__version__.startswith('5.17.')"
+	$(BIN)/pytest -m "not slow" tests/hf tests/kv tests/prompt tests/engine/test_state.py tests/agents/test_check.py
+
+.venv/oldest: .venv/installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --target $@ "transformers==5.17.*"
 
 lint: install
 	$(BIN)/ruff check .
