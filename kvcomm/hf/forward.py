@@ -27,7 +27,10 @@ class Forward:
         self.attention = PartialAttention(model, layout)
         self._model = model
         self._cache_argument = cache_argument(model)
-        self._accepted = inspect.signature(model.forward).parameters.keys()
+        parameters = inspect.signature(model.forward).parameters
+        self._accepted = set(parameters)
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # as a wrapper's may
+            self._accepted.add("position_ids")
         self._device = input_device(model)
 
     @torch.inference_mode()

@@ -54,7 +54,10 @@ class ModelSource:
         return config
 
     def tokenizer(self) -> Any:
-        return self._load(AutoTokenizer)
+        tokenizer = self._load(AutoTokenizer)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers has made an empty one
+            raise self._refusal("it has no tokenizer files, such as tokenizer.json")
+        return tokenizer
 
     def model(self, dtype: torch.dtype | str, device_map: Any) -> Any:
         kind = type(self.config())

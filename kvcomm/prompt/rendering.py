@@ -17,16 +17,13 @@ _SAMPLE = "kvcomm tries a system message"
 
 
 class Renderer:
+    """It follows the tokenizer, whose template may be set at any time."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self.has_template = bool(tokenizer.chat_template)
-        starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        self._template = None if self.has_template else "{{ bos_token }}" * starts + _PLAIN
-        user = {"role": "user", "content": "Hello."}
-        # A template that refuses a user's message too is broken in some other way, and its own error says how.
-        self.has_system_role = _SAMPLE in self._tried([{"role": "system", "content": _SAMPLE}, user]) or (
-            not self._tried([user])
-        )
+        starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self._plain = "{{ bos_token }}" * starts + _PLAIN
+        self._system_roles: dict[str, bool] = {}  # by template
         self._told_of_tools = False
 
     def __call__(
@@ -46,6 +43,18 @@ class Renderer:
         return text
 
     @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    @property
+    def has_system_role(self) -> bool:
+        if (template := str(self._tokenizer.chat_template)) not in self._system_roles:
+            system, user = {"role": "system", "content": _SAMPLE}, {"role": "user", "content": "Hello."}
+            # One that refuses a user's message too has some other fault, and its own error says which.
+            self._system_roles[template] = _SAMPLE in self._tried([system, user]) or not self._tried([user])
+        return self._system_roles[template]
+
+    @property
     def takes_tools(self) -> bool:
         return "tools" in str(self._tokenizer.chat_template)
 
@@ -53,7 +62,7 @@ class Renderer:
         text: str = self._tokenizer.apply_chat_template(
             messages,
             tools=tools,
-            chat_template=self._template,
+            chat_template=None if self.has_template else self._plain,
             tokenize=False,
             add_generation_prompt=True,
             **variables or {},

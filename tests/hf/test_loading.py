@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from kvcomm import ConfigError, LLMChat, ModelError
 from kvcomm.hf.random_model import RandomSource
-from tests.support import chat, tiny_model, tokenizer
+from tests.support import chat, logit_error, text, tiny_model, tokenizer
 
 
 def test_chats_that_name_a_model_share_it_until_the_last_is_closed(model_folder):
@@ -62,8 +63,6 @@ def test_wrong_arguments_are_named(model_folder):
 
 
 def test_the_8b_shape_has_llama_3_1s_parameter_count():
-    from transformers import AutoModelForCausalLM
-
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(RandomSource("8B", "").config()).num_parameters() == 8_030_261_248
 
@@ -75,6 +74,29 @@ def test_a_checkpoint_that_lacks_weights_is_refused(model_folder, tmp_path):
     save_file(kept, folder / "model.safetensors")
     with pytest.raises(ModelError, match=r"lacks 9 weights, such as model\.layers\.2"):
         LLMChat(folder)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma3_text"])
+def test_a_model_without_its_tokenizer_is_refused(tmp_path, family):
+    tiny_model(family).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="tokenizer"):
+        LLMChat(tmp_path)
+
+
+def test_a_model_with_an_image_encoder_loads_by_name_and_moves_its_kv(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "mistral3",
+        text_config=tiny_model("mistral").config.to_dict(),
+        vision_config={"model_type": "pixtral", **vision},
+        image_token_index=700,
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    with LLMChat(tmp_path) as llm:
+        llm.prefill(chat(1, text("A")))
+        assert logit_error(llm, chat(2, text("A")), policy="rotate") > 1e-4
+        assert logit_error(llm, chat(3, text("A")), policy={"name": "cacheblend", "ratio": 1}) < 1e-4
 
 
 def test_a_named_model_whose_chats_were_dropped_takes_new_settings_and_keeps_its_weights(model_folder):

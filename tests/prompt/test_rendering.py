@@ -127,3 +127,5 @@ def test_a_base_model_reads_plain_text_as_its_tokenizer_gives_it(make_llm, start
     assert seen(llm, [message("user", A)]) == base.encode(A)
     assert seen(llm, turns) == base.encode(f"{turns[0]['content']}\n\n{A} bam\n\ndam")
     assert (base.encode(A)[0] == base.bos_token_id, base.chat_template) == (starts, None)
+    base.chat_template = STRICT
+    assert seen(llm, turns[1:]) == stock(llm, turns[1:])
