@@ -19,6 +19,7 @@ from kvcomm.engine.results import Prefill, Reply
 from kvcomm.engine.scope import scope
 from kvcomm.engine.stream import Stream
 from kvcomm.errors import ConfigError, InvalidRequest, ModelError
+from kvcomm.hf.adapters import AdapterChoice
 from kvcomm.hf.configs import context_length
 from kvcomm.hf.loading import ModelSource, resolve_placement
 from kvcomm.hf.sampling import Sampler, Sampling
@@ -40,7 +41,7 @@ class CallOptions(TypedDict, total=False):
     request: Request | str | None
     policy: PolicySpec | None
     salt: str | None
-    adapter: str | None
+    adapter: AdapterChoice | None
     tools: Sequence[Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
 
@@ -64,7 +65,7 @@ class LLMChat:
         request: a request, or its uid; without it, the call is its own request
         policy: a name, or an object from `kvcomm.policies`
         salt: calls share nothing with those under another salt
-        adapter: a PEFT adapter's name, or "__base__" for none; without it, those that are active at the call
+        adapter: a PEFT adapter's name, several, or "__base__" for none; without it, those that are active at the call
         tools: passed to the chat template
         chat_template_kwargs: the template's own variables, such as {"enable_thinking": False}
     """
@@ -125,7 +126,10 @@ class LLMChat:
 
     async def agenerate(self, messages: Messages, **options: Unpack[GenerateOptions]) -> Reply:
         """As `generate`, without blocking the event loop. Cancelling the task cancels the call."""
-        call = await asyncio.to_thread(self._generation, perf_counter(), messages, **options)
+        started = perf_counter()
+        if options.get("adapter") is None:  # another task may activate others before the thread runs
+            options["adapter"] = self.engine._executor.variants.active_adapters()
+        call = await asyncio.to_thread(self._generation, started, messages, **options)
         self.engine._submit(call)
         try:
             return await asyncio.wrap_future(call.future)
@@ -155,7 +159,9 @@ class LLMChat:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
         return self._run(PrefillCall(self._order(perf_counter(), messages, **options)))
 
-    def preload(self, texts: str | Iterable[str], salt: str | None = None, *, adapter: str | None = None) -> None:
+    def preload(
+        self, texts: str | Iterable[str], salt: str | None = None, *, adapter: AdapterChoice | None = None
+    ) -> None:
         """Compute and store documents, so that later prompts reuse them wherever they stand, under any policy.
 
         Each is computed alone, and ranked for `qcfuse`. If one is refused, or all together don't fit, none is stored.
@@ -163,7 +169,7 @@ class LLMChat:
         self.engine._require_movable("preload")
         if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
             raise InvalidRequest(f"texts must be a string or a list of strings, not {type(texts).__name__}")
-        self._check_call(salt=salt, adapter=adapter)
+        self._check_call(salt=salt)
         with self.request() as request:
 
             def order_of(prompt: Prompt) -> Order:
@@ -218,7 +224,7 @@ class LLMChat:
         if unknown := options.keys() - CallOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         agent, salt, policy = options.get("agent"), options.get("salt"), options.get("policy")
-        self._check_call(agent=agent, salt=salt, adapter=options.get("adapter"))
+        self._check_call(agent=agent, salt=salt)
         chosen = self._policy(self.policy if policy is None else policy)
         tools, variables = tool_schemas(options.get("tools")), options.get("chat_template_kwargs")
         prompt = self._codec.encode_chat(messages, tools, agent, variables)

@@ -1,8 +1,5 @@
-"""What the probe found out about a model, as a row of JSON and as text."""
+"""What the probe finds out about a model, as a row of JSON."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from itertools import groupby
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +8,6 @@ from kvcomm.hf.variants import Variants
 from kvcomm.kv.layout import LayerLayout, TensorLayout
 from kvcomm.policies.registry import POLICIES, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
-from kvcomm_agents.terminal import show, show_table
 
 
 def describe(model: Any, tokenizer: Any) -> dict[str, Any]:
@@ -34,39 +30,9 @@ def describe(model: Any, tokenizer: Any) -> dict[str, Any]:
         "logit_error": found.logit_error,
         "probe_seconds": seconds,
         "chat_template": template.has_template,
-        "system_role": template.has_template and template.has_system_role,
-        "tools": template.takes_tools,
+        "system_role": template.has_template and template.takes.system,
+        "tools": template.takes.tools,
     }
-
-
-def show_findings(found: Mapping[str, Any]) -> None:
-    show(f"{found['model']}: {found['architecture']} in {found['dtype']}, on {', '.join(found['devices'])}", "bold")
-    show("Its KV can be moved." if found["movable"] else f"Its KV can't be moved: {found['obstacle']}.")
-    alike = defaultdict(list)
-    for index, layer in enumerate(found["layers"]):
-        window = f"{layer['window']:,}" if layer["window"] else "all"
-        alike[_words(layer["keys"]), _words(layer["values"]), window, layer["device"]].append(index)
-    if alike:
-        rows = ([_ranges(indexes), *cells] for cells, indexes in alike.items())
-        show_table("", ["layers", "keys", "values", "sees", "device"], rows)
-    context, errors = f"{found['context_length']:,} tokens", f"{found['logit_error']:.0e} in logits"
-    if found["rope_switch"]:
-        context += f"; prompts of up to {found['rope_switch']:,} share no KV with longer ones"
-    if found["movable"]:
-        errors = f"{found['key_error']:.0e} in moved KV, {errors}"
-    roles = "has a system role" if found["system_role"] else "has no system role, so that text joins the user's"
-    template = f"{roles}; {'takes' if found['tools'] else 'ignores'} tools"
-    prefixes = {"any": "of any length", "whole": "up to the first message, or to the last", "none": "none"}
-    for name, value in {
-        "policies": ", ".join(found["policies"]),
-        "exact prefixes": prefixes[found["prefixes"]],
-        "bytes per token": f"{found['bytes_per_token']:,}",
-        "context": context,
-        "chat template": template if found["chat_template"] else "none, so messages are joined as plain text",
-        "relative error": f"{errors}, against the model itself",
-        "the probe took": f"{found['probe_seconds']:.2f} s",
-    }.items():
-        show(f"{name:<17}{value}")
 
 
 def _layer(layer: LayerLayout, movable: bool) -> dict[str, Any]:
@@ -82,16 +48,3 @@ def _tensor(tensor: TensorLayout, movable: bool) -> dict[str, Any]:
         "lowest_frequency": float(rotation.inv_freq[rotation.inv_freq != 0].abs().min()),
     }
     return {"heads": tensor.heads, "size": tensor.size, "rotation": turns}
-
-
-def _words(tensor: Mapping[str, Any]) -> str:
-    shape, turns = f"{tensor['heads']} x {tensor['size']}", tensor["rotation"]
-    if not turns:
-        return shape
-    pairs = "interleaved" if turns["interleaved"] else "in halves"
-    return f"{shape}; {turns['dimensions']} turn {pairs}, slowest {turns['lowest_frequency']:.1e}"
-
-
-def _ranges(indexes: list[int]) -> str:
-    runs = ([index for _, index in run] for _, run in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

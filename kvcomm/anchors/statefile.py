@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -53,7 +53,7 @@ class Reader:
     """The model that a file is read for. Version 1 knew no variants, so its salts become scopes of the current one."""
 
     layout: KVLayout
-    fingerprint: Callable[[int], str]  # as files of a given version have it
+    fingerprints: Callable[[int], Iterable[str]]  # as files of a given version may have them
     scope: Callable[[str], str]
 
 
@@ -95,21 +95,21 @@ def write_state(path: Path, state: State, model: str) -> str:
     return checksum
 
 
-def read_state(path: Path, model: Reader, most_bytes: int) -> tuple[State, str]:
+def read_state(path: Path, reader: Reader, most_bytes: int) -> tuple[State, str]:
     """The file's state, checked whole, and its checksum."""
     if not os.path.isfile(path):
         raise ConfigError(f"can't read {path}: it is {'a folder' if os.path.isdir(path) else 'not there'}")
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
-            _check_header(path, header, model)
+            _check_header(path, header, reader)
             _check_size(path, path.stat().st_size, most_bytes)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no dict)
         if _checksum(header["index"], tensors) != header["checksum"]:
             raise ValueError("its checksum is wrong")
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("it holds values that aren't numbers")
-        state = _parse(json.loads(header["index"]), tensors, model.layout)
+        state = _parse(json.loads(header["index"]), tensors, reader.layout)
     except ConfigError:
         raise
     except OSError as error:
@@ -118,15 +118,15 @@ def read_state(path: Path, model: Reader, most_bytes: int) -> tuple[State, str]:
         raise ConfigError(f"{path} is damaged, or isn't kvcomm's learned state: {first_line(error)}") from None
     anchor_bytes = sum(anchor.nbytes for anchors in state.anchors.values() for anchor in anchors)
     _check_size(path, anchor_bytes + sum(moments.fitted_bytes for moments in state.moments.values()), most_bytes)
-    return state.with_salts(model.scope) if header["version"] == "1" else state, header["checksum"]
+    return state.with_salts(reader.scope) if header["version"] == "1" else state, header["checksum"]
 
 
-def _check_header(path: Path, header: dict[str, str], model: Reader) -> None:
+def _check_header(path: Path, header: dict[str, str], reader: Reader) -> None:
     if header.get("format") != _FORMAT:
         raise ConfigError(f"{path} is a safetensors file, but not kvcomm's learned state")
     if header["version"] not in map(str, range(1, VERSION + 1)):
         raise ConfigError(f"{path} has format version {header['version']!r:.20}; this kvcomm reads 1 to {VERSION}")
-    if header["model"] != model.fingerprint(int(header["version"])):
+    if header["model"] not in reader.fingerprints(int(header["version"])):
         raise ConfigError(f"{path} was learned on another model: its weights, dtype or position settings differ")
 
 

@@ -23,7 +23,7 @@ from kvcomm.engine.worker import Worker
 from kvcomm.errors import ConfigError, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
-from kvcomm.hf.fingerprint import fingerprint, fingerprint_v1
+from kvcomm.hf.fingerprint import fingerprint, fingerprints_v1
 from kvcomm.kv.layout import free_memory
 
 
@@ -126,9 +126,10 @@ class KVCOMMEngine:
         """Add a file of `save` to what was learned. One that is damaged, or another model's, changes nothing."""
         self._worker.check_usable()
         variants, layout = self._executor.variants, self._executor.layout
+        model = variants.model
         reader = Reader(
             layout,
-            lambda version: (fingerprint_v1 if version == 1 else fingerprint)(variants.model, layout),
+            lambda version: fingerprints_v1(model, layout) if version == 1 else [fingerprint(model, layout)],
             partial(scope, variant=variants.select().tag),
         )
         self._learning.load(_checked_path(path), reader)
@@ -139,6 +140,7 @@ class KVCOMMEngine:
         self.drain()
         self._memory.clear()
         self._worker.reset_totals()
+        self._executor.variants.forget()
 
     def close(self) -> None:
         """Cancel calls under way, stop the worker and free the memory. A new chat on the model gets a new engine."""

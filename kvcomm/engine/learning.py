@@ -85,8 +85,8 @@ class Learning:
         checksum = write_state(path, self._memory.with_knowledge(snapshot), model)
         self._memory.with_knowledge(lambda known: known.files.append(checksum))
 
-    def load(self, path: Path, model: Reader) -> None:
-        state, checksum = read_state(path, model, most_bytes=self._memory.limit // 2)
+    def load(self, path: Path, reader: Reader) -> None:
+        state, checksum = read_state(path, reader, most_bytes=self._memory.limit // 2)
 
         files = self._memory.with_knowledge(lambda known: set(known.files))
         if checksum in files:

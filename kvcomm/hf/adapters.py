@@ -1,7 +1,7 @@
 """PEFT adapters: which ones a call runs with, and what tells them apart. PEFT itself is never imported."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from kvcomm.errors import InvalidRequest, ModelError
-from kvcomm.hf.views import view
+from kvcomm.hf.views import separate_view
 from kvcomm.hf.weights import tensor_digest, weights
 
 BASE = "__base__"  # PEFT's name for no adapter
+AdapterChoice = str | Sequence[str]
 
 
 def unwrapped(model: Any) -> Any:
@@ -37,56 +38,77 @@ class Adapters:
     model: Any
     layers: list[Any]  # that hold any adapter
     names: tuple[str, ...]  # none: the base model
+    merged: tuple[str, ...]  # these are in the weights, whether or not they are active
 
     @classmethod
-    def choose(cls, model: Any, name: str | None) -> "Adapters | None":
-        """The adapter `name`, or else those that are active now. None if the model has no adapters."""
+    def choose(cls, model: Any, choice: AdapterChoice | None) -> "Adapters | None":
+        """Those of `choice`, or else those that are active now. None if the model has no adapters."""
         configs = getattr(model, "peft_config", None) or {}
-        if name not in (None, BASE, *configs):
-            known = f"it has {', '.join(map(repr, configs))}" if configs else "it has none"
-            raise InvalidRequest(f"the model has no adapter {name!r:.60}; {known}")
+        chosen = None if choice is None else _checked_names(choice, configs)
         if not configs or not (layers := _layers(model)):
             return None
         active = {each: None for layer in layers if not layer.disable_adapters for each in layer.active_adapters}
         merged = {each: None for layer in layers for each in getattr(layer, "merged_adapters", ())}
-        names = tuple(active) if name is None else () if name == BASE else (name,)
-        if merged and set(names) != merged.keys():
+        names = tuple(name for name in active if name in configs) if chosen is None else chosen
+        if merged and not (names and set(names) in (set(active), set(merged))):
             raise InvalidRequest(
                 f"{', '.join(map(repr, merged))} is merged into the weights, so only it can run; call unmerge_adapter()"
             )
         _check_kinds(configs, names)
-        return cls(model, layers, names)
+        return cls(model, layers, names, tuple(merged))
 
     def signature(self) -> object:
         """Cheap enough for every call. It changes when an adapter is replaced, trained, rescaled or merged."""
-        held = [weight for layer in self.layers for weight in _parameters(layer, self.names) if not weight.is_meta]
+        held = [weight for weight in self._weights() if not weight.is_meta]
         with torch.no_grad():  # a hot swap changes nothing but the values
             norms = torch._foreach_norm(held, 2, dtype=torch.float32) if held else []
             sizes = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if held else []
         versions = [(id(weight), weight.is_inference() or weight._version) for weight in held]
-        merged = [len(getattr(layer, "merged_adapters", ())) for layer in self.layers]
-        return list(map(id, self.layers)), versions, repr(sizes), self._scales(), merged
+        parts = [(id(each), each) for each in (*self.layers, *self._configs())]  # held, so that no id is used again
+        return parts, versions, repr(sizes), self._scales(), self.merged
 
     def tag(self) -> str:
         """The names, and a hash of what they do, which is the same in every process. Empty for the base model."""
         if not self.names:
             return ""
-        own = {id(weight) for layer in self.layers for weight in _parameters(layer, self.names)}
+        own = set(map(id, self._weights()))
         digests = [(name, tensor_digest(value)) for name, value in weights(self.model, lambda each: id(each) in own)]
         digest = hashlib.sha256(repr((digests, self._scales())).encode()).hexdigest()
-        return f"{'+'.join(self.names)}@{digest[:24]}"
+        return f"{'+'.join(self._in_effect)}@{digest[:24]}"
 
     def view(self) -> Any:
         """The model with these adapters active, whichever the caller activates later."""
-        viewed = view(self.model)
+        viewed = separate_view(self.model)
         for layer in _layers(viewed):
             # What `set_adapter` sets. Calling it would also change which of the shared weights get gradients.
-            layer._active_adapter, layer._disable_adapters = list(self.names), not self.names
+            layer._active_adapter = [name for name in self.names if list(_parameters(layer, (name,)))]
+            layer._disable_adapters = not self.names
         return viewed
+
+    @property
+    def _in_effect(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.names + self.merged))
+
+    def _configs(self) -> list[Any]:
+        return [self.model.peft_config.get(name) for name in self._in_effect]
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for layer in self.layers for weight in _parameters(layer, self._in_effect)]
 
     def _scales(self) -> list[float]:
         scalings = (scaling for layer in self.layers if isinstance(scaling := vars(layer).get("scaling"), dict))
-        return [float(scaling[name]) for scaling in scalings for name in self.names if name in scaling]
+        return [float(scaling[name]) for scaling in scalings for name in self._in_effect if name in scaling]
+
+
+def _checked_names(choice: object, configs: dict[str, Any]) -> tuple[str, ...]:
+    names = [choice] if isinstance(choice, str) else choice
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InvalidRequest(f"adapter must be a name or a list of names, got {choice!r:.60}")
+    for name in names:
+        if name not in (BASE, *configs):
+            known = f"it has {', '.join(map(repr, configs))}" if configs else "it has none"
+            raise InvalidRequest(f"the model has no adapter {name!r:.60}; {known}")
+    return tuple(name for name in dict.fromkeys(names) if name != BASE)
 
 
 def _check_kinds(configs: dict[str, Any], names: Any) -> None:

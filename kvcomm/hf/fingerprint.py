@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -18,9 +18,11 @@ def fingerprint(model: Any, layout: KVLayout) -> str:
     return _hash(model, weights(model, lambda weight: id(weight) not in adapters), layout)
 
 
-def fingerprint_v1(model: Any, layout: KVLayout) -> str:
+def fingerprints_v1(model: Any, layout: KVLayout) -> Iterator[str]:
     """As in state files of version 1: with all adapters, and of an offloaded weight, only the shape."""
-    return _hash(model, model.named_parameters(), layout)
+    yield _hash(model, model.named_parameters(), layout)
+    if any(weight.is_meta for weight in model.parameters()):  # a pass had made two of a tied one
+        yield _hash(model, model.named_parameters(remove_duplicate=False), layout)
 
 
 def _hash(model: Any, named: Iterable[tuple[str, Tensor]], layout: KVLayout) -> str:

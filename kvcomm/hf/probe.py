@@ -14,7 +14,7 @@ from kvcomm.hf.caches import BufferCache, Snapshot
 from kvcomm.hf.compat import cache_layers
 from kvcomm.hf.forward import Forward
 from kvcomm.hf.rotations import fit_layout, relative_error
-from kvcomm.kv.layout import KVLayout, LayerKV
+from kvcomm.kv.layout import KVLayout, LayerKV, free_memory
 from kvcomm.prompt.tokens import Tokens
 
 _TOKENS, _OFFSET = 16, 1000
@@ -49,6 +49,8 @@ def probe(model: Any, length: int) -> Findings:
         return trial.in_buffer()
     except _Unsuited as error:
         obstacle = str(error)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ModelError(f"there is no memory left for a trial prompt: {first_line(error)}") from error
     except Exception as error:  # the model's own code may raise anything
         obstacle = f"it can't run in kvcomm's buffer ({first_line(error)})"
     try:
@@ -76,8 +78,7 @@ class _Trial:
         windows, offset = _windows(self._model.config), min(_OFFSET, self._length - _TOKENS)
         (logits, near), (_, far) = self._kv_at(0, _TOKENS), self._kv_at(offset, 1)
         layout, key_error = fit_layout(self._model, near, far, offset, windows[: len(near)])
-        exact = {self._model.dtype, *(kv.keys.dtype for kv in near)} <= {torch.float32, torch.float64}
-        tolerance, forward = _FP32_TOLERANCE if exact else _HALF_TOLERANCE, Forward(self._model, layout)
+        tolerance, forward = self._tolerance(*(kv.keys.dtype for kv in near)), Forward(self._model, layout)
 
         errors: list[float] = []
 
@@ -107,7 +108,7 @@ class _Trial:
         # One step is enough, but rounding may send any one token to another expert.
         if not any(map(holds, self._steps)) or ((reason := obstacle()) and not holds(slice(_STORED, None))):
             raise _Unsuited("its keys and values aren't all that it keeps of earlier tokens")
-        if not reason and self._window_error(forward, layout, near) > tolerance:
+        if self._window_error(forward, layout, near, self._positions if reason else _SCATTERED) > tolerance:
             self._may_resume = False  # its results then depend on where a prompt is split
             raise _Unsuited("its attention doesn't keep to the windows in its config")
         return Findings(
@@ -137,7 +138,7 @@ class _Trial:
             resumed = _logit_error(self._append(early.restore(), slice(split, None))[0], logits[split:])
         except Exception:
             resumed = torch.inf
-        resumes = self._may_resume and resumed <= max(4 * rounding, 1e-5)
+        resumes = self._may_resume and resumed <= min(max(4 * rounding, 1e-5), self._tolerance())
         return Findings(
             layout=_NO_LAYERS,
             obstacle=obstacle,
@@ -147,20 +148,23 @@ class _Trial:
             logit_error=max(rounding, resumed if resumes else 0),
         )
 
-    def _window_error(self, forward: Forward, layout: KVLayout, kv: list[LayerKV]) -> float:
+    def _window_error(self, forward: Forward, layout: KVLayout, kv: list[LayerKV], at: Tokens) -> float:
         """Compare the model's masks with ours, after made-up KV in which the values outside the windows are huge."""
         windows = [layer.window for layer in layout.layers if layer.window]
         length = max((each for each in windows if each <= min(_LONGEST_WINDOW, self._length - _TOKENS)), default=0)
-        if not length:
+        if not length or layout.nbytes(length) > free_memory(layout.devices) // 4:
             return 0
-        buffer, positions = layout.allocate(length + _TOKENS), length + _SCATTERED[-3:]
+        buffer, positions = layout.allocate(length + _TOKENS), length + at[-_STEPS:]
         for layer, true in zip(buffer.layers, kv, strict=True):
             for target, source in zip(layer, true, strict=True):
                 target.copy_(source[:, :, np.arange(length + _TOKENS) % _TOKENS])
             layer.values[:, :, :_STORED] *= min(length / _STORED, 64)
-        cache, tokens = BufferCache(buffer), self._tokens[_SCATTERED[-3:]]
+        cache, tokens = BufferCache(buffer), self._tokens[at[-_STEPS:]]
         own = [forward.in_buffer(cache, *step) for step in zip(tokens[:, None], positions[:, None], strict=True)]
         return _logit_error(forward.in_buffer(cache, tokens, positions, _TOKENS), torch.cat(own))
+
+    def _tolerance(self, *dtypes: torch.dtype) -> float:
+        return _FP32_TOLERANCE if {self._model.dtype, *dtypes} <= {torch.float32, torch.float64} else _HALF_TOLERANCE
 
     def _kv_at(self, start: int, keep: int) -> tuple[Tensor, list[LayerKV]]:
         cache: Any = DynamicCache()

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from kvcomm.hf.adapters import Adapters, unwrapped
+from kvcomm.hf.adapters import AdapterChoice, Adapters, unwrapped
 from kvcomm.hf.configs import check_causal, context_length, rope_switch
 from kvcomm.hf.forward import Forward
 from kvcomm.hf.probe import Findings, probe
@@ -30,36 +30,45 @@ class Variants:
         self.model = unwrapped(model)
         check_causal(self.model)
         self._length, self._switch = context_length(self.model.config), rope_switch(self.model.config)
-        # A pass loads offloaded weights into their modules and drops them again, so two can't share modules.
-        offloaded = any(weight.is_meta for weight in self.model.parameters())
-        runnable = view(self.model) if offloaded else self.model
-        self.findings: Findings = probe(runnable, self._switch or self._length)
+        self.findings: Findings = probe(self._runnable(), self._switch or self._length)
         self._long = probe(long_view(self.model, self._switch), self._length) if self._switch else self.findings
         if self._long.obstacle and not self.findings.obstacle:
             self.findings = self.findings.unmoved(f"past {self._switch:,} tokens, {self._long.obstacle}")
-        self._plain = self._variant("", runnable)
-        self._adapted: dict[tuple[str, ...], tuple[object, Variant]] = {}
         self._lock = threading.Lock()
+        self.forget()
 
-    def select(self, adapter: str | None = None, length: int = 0) -> Variant:
+    def forget(self) -> None:
+        """Take the model as it is now for the plain one. Its views are made anew."""
+        with self._lock:
+            self._known: dict[tuple[str, ...] | None, tuple[object, Variant]] = {}  # by adapters, with signatures
+            self._loaded: tuple[str, ...] = ()  # the adapters that the model had at the last call
+            self._unloads = 0
+
+    def select(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
         """For a prompt of `length` tokens, under `adapter`, or else under the adapters that are active now."""
         chosen = Adapters.choose(self.model, adapter)
-        variant = self._with(chosen) if chosen else self._plain
+        key, signature = (chosen.names, chosen.signature()) if chosen else (None, None)
+        with self._lock:
+            if (loaded := tuple(self.model.peft_config) if chosen else ()) != self._loaded:
+                self._known, self._loaded = {}, loaded  # a view keeps every adapter's weights alive
+                self._unloads += not loaded  # they may have been merged first, and then the base is another model
+            if key not in self._known or self._known[key][0] != signature:
+                tag, model = (chosen.tag(), chosen.view()) if chosen else ("", self._runnable())
+                tag = f"{tag} unloaded-{self._unloads}".lstrip() if self._unloads else tag
+                self._known[key] = signature, self._variant(tag, model)
+            variant = self._known[key][1]
         return variant.beyond if variant.beyond and length > variant.longest else variant
+
+    def active_adapters(self) -> tuple[str, ...]:
+        chosen = Adapters.choose(self.model, None)
+        return chosen.names if chosen else ()
 
     def layout_for(self, length: int) -> KVLayout:
         return (self._long if self._switch and length > self._switch else self.findings).layout
 
-    def _with(self, adapters: Adapters) -> Variant:
-        signature = adapters.signature()
-        with self._lock:
-            known = self._adapted.get(adapters.names)
-            if known is None or known[0] != signature:
-                # A view keeps its weights alive, so those of deleted adapters go.
-                held = self.model.peft_config.keys()
-                self._adapted = {names: each for names, each in self._adapted.items() if held >= set(names)}
-                known = self._adapted[adapters.names] = signature, self._variant(adapters.tag(), adapters.view())
-            return known[1]
+    def _runnable(self) -> Any:
+        """A pass loads offloaded weights into their modules and drops them again, so two can't share modules."""
+        return view(self.model) if any(weight.is_meta for weight in self.model.parameters()) else self.model
 
     def _variant(self, tag: str, model: Any) -> Variant:
         beyond, layout = None, self.findings.layout

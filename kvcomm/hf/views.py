@@ -4,11 +4,14 @@ Audits run after a call has returned, while the caller may be running the model 
 """
 
 import copy
+from inspect import isfunction, ismethod
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvcomm.errors import ModelError
 from kvcomm.hf.rotations import is_frequency
 
 _SHARED = ("config", "peft_config", "_hf_hook", "_forward_hooks", "_forward_pre_hooks")
@@ -28,6 +31,20 @@ def view(model: Any) -> Any:
     return copy.deepcopy(model, {id(each): each for each in shared}).eval()
 
 
+def separate_view(model: Any) -> Any:
+    """A view that never runs the original's modules, as a function put in place of a `forward` would."""
+    viewed = view(model)
+    for name, module in viewed.named_modules():
+        if isfunction(forward := vars(module).get("forward")) and not hasattr(module, "_orig_mod"):
+            compiled = getattr(forward, "_torchdynamo_orig_callable", None)
+            if not ismethod(compiled):
+                raise ModelError(
+                    f"the forward of {name or 'the model'} was replaced, so no adapter or LongRoPE can be set"
+                )
+            module.forward = MethodType(compiled.__func__, module)
+    return viewed
+
+
 def long_view(model: Any, length: int) -> Any:
     """A view that turns every position as the model does in a sequence of more than `length` tokens.
 
@@ -45,7 +62,7 @@ def long_view(model: Any, length: int) -> Any:
     def drop_far(_: Any, args: Any, turns: Tensor | tuple[Tensor, ...]) -> Tensor | tuple[Tensor, ...]:
         return turns[:, :-1] if isinstance(turns, Tensor) else tuple(each[:, :-1] for each in turns)
 
-    viewed = view(model)
+    viewed = separate_view(model)
     for module in filter(_gives_positions, viewed.modules()):
         module.register_forward_pre_hook(add_far, with_kwargs=True)
         module.register_forward_hook(drop_far)

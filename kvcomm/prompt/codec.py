@@ -52,6 +52,7 @@ class ChatCodec:
         pieces = self.render(*map(self._marked, (checked, tools, variables))).split(self._mark)
         text = "".join(pieces)
         ids, offsets = self._spell_out(text, list(accumulate(map(len, pieces[:-1]))))
+        ids, offsets = self.render.lead + ids, [(0, 0)] * len(self.render.lead) + offsets
         self.check_fits(len(ids), "the prompt is")
         parts = find_parts(checked, text, offsets)
         return Prompt(np.array(ids, dtype=np.int64), parts, agent or default_agent(checked))

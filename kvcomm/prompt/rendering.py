@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvcomm.errors import InvalidRequest, first_line
 from kvcomm.prompt.messages import Messages
@@ -13,7 +13,17 @@ _PLAIN = (
     "{% for message in messages %}{% if not loop.first and message.role != 'assistant' %}{{ '\\n\\n' }}{% endif %}"
     "{{ message.content }}{% endfor %}"
 )
-_SAMPLE = "kvcomm tries a system message"
+_SYSTEM, _USER = ({"role": role, "content": f"kvcomm tries the {role} role"} for role in ("system", "user"))
+_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}, "required": []}
+_TOOL = {"type": "function", "function": {"name": "look_up", "description": "A trial.", "parameters": _PARAMETERS}}
+
+
+class Takes(NamedTuple):
+    """What a template was found to do with sample messages."""
+
+    parts: bool  # it shows only content that comes as a list of parts, as those of models that see images may
+    system: bool
+    tools: bool
 
 
 class Renderer:
@@ -21,9 +31,8 @@ class Renderer:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        starts = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        self._plain = "{{ bos_token }}" * starts + _PLAIN
-        self._system_roles: dict[str, bool] = {}  # by template
+        self._first = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        self._takes: dict[str, Takes] = {}  # by template
         self._told_of_tools = False
 
     def __call__(
@@ -31,13 +40,14 @@ class Renderer:
     ) -> str:
         """The chat, with the opening of the assistant's reply after it."""
         self._check_variables(variables)
+        takes = self.takes
         try:
-            text = self._apply(messages if self.has_system_role else _without_system(messages), tools, variables)
+            text = self._apply(messages if takes.system else _without_system(messages), takes.parts, tools, variables)
         except Exception as error:  # a chat template is the model's own program, and may raise anything
             raise InvalidRequest(f"the model's chat template refused the messages: {first_line(error)}") from error
         if not text:
             raise InvalidRequest("the model's chat template made an empty prompt of the messages")
-        if tools and not self._told_of_tools and not self.takes_tools:
+        if tools and not takes.tools and not self._told_of_tools:
             self._told_of_tools = True
             warnings.warn("this model's chat template has no place for tools, so it won't see them", stacklevel=2)
         return text
@@ -47,33 +57,41 @@ class Renderer:
         return bool(self._tokenizer.chat_template)
 
     @property
-    def has_system_role(self) -> bool:
-        if (template := str(self._tokenizer.chat_template)) not in self._system_roles:
-            system, user = {"role": "system", "content": _SAMPLE}, {"role": "user", "content": "Hello."}
-            # One that refuses a user's message too has some other fault, and its own error says which.
-            self._system_roles[template] = _SAMPLE in self._tried([system, user]) or not self._tried([user])
-        return self._system_roles[template]
+    def lead(self) -> list[int]:
+        """The tokens before the text. Written into it, they would change how some tokenizers split its first word."""
+        return [] if self.has_template else self._first
 
     @property
-    def takes_tools(self) -> bool:
-        return "tools" in str(self._tokenizer.chat_template)
+    def takes(self) -> Takes:
+        if (template := str(self._tokenizer.chat_template)) not in self._takes:
+            parts = not self._shows([_USER], False) and self._shows([_USER], True)
+            # One that refuses a user's message too has some other fault, and its own error says which.
+            system = self._shows([_SYSTEM, _USER], parts) or not self._shows([_USER], parts)
+            tools = self._tried([_USER], parts, [_TOOL]) != self._tried([_USER], parts)
+            self._takes[template] = Takes(parts, system, tools)
+        return self._takes[template]
 
-    def _apply(self, messages: Messages, tools: Sequence[Any] | None, variables: Mapping[str, Any] | None) -> str:
+    def _apply(
+        self, messages: Messages, parts: bool, tools: Sequence[Any] | None, variables: Mapping[str, Any] | None
+    ) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            messages,
+            [{**each, "content": [{"type": "text", "text": each["content"]}]} if parts else each for each in messages],
             tools=tools,
-            chat_template=None if self.has_template else self._plain,
+            chat_template=None if self.has_template else _PLAIN,
             tokenize=False,
             add_generation_prompt=True,
             **variables or {},
         )
         return text
 
-    def _tried(self, messages: Messages) -> str:
+    def _tried(self, messages: Messages, parts: bool, tools: Sequence[Any] | None = None) -> str:
         try:
-            return self._apply(messages, None, None)
+            return self._apply(messages, parts, tools, None)
         except Exception:
             return ""
+
+    def _shows(self, messages: Messages, parts: bool) -> bool:
+        return messages[0]["content"] in self._tried(messages, parts)
 
     def _check_variables(self, variables: object) -> None:
         if variables is None:

@@ -1,5 +1,6 @@
 """The reference is the model with the adapter activated in PEFT's own way."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 
 from kvcomm import InvalidRequest, ModelError
 from kvcomm.policies import Learned
+from tests.families import long_rope
 from tests.support import chat, error, logit_error, measured_kl, stock_logits, stock_tokens, text, tiny_model, train
 
 A = text("A", 60)
@@ -119,6 +121,54 @@ def test_an_adapter_can_be_added_to_a_running_model(llm):
     llm.model.eval()
     assert logit_error(llm, chat(1, A)) < 1e-4 < error(before, stock_logits(llm, chat(1, A)))
     assert llm.prefill(chat(1, A), adapter="__base__").report.computed_tokens == 1
+
+
+@pytest.mark.parametrize("unload", ["unload", "merge_and_unload"])
+def test_an_adapter_that_is_unloaded_leaves_no_trace(make_llm, unload):
+    model = peft.get_peft_model(tiny_model(**long_rope(128)), lora())
+    llm, prompts = make_llm(model), (chat(1, A), chat(1, A, A, A))
+    for messages in prompts:
+        llm.prefill(messages, adapter="__base__")
+    getattr(model, unload)()
+    assert max(logit_error(llm, messages) for messages in prompts) < 1e-4
+
+
+def test_several_adapters_run_together_whether_active_named_or_merged(make_llm):
+    llm = make_llm(adapted())
+    llm.model.base_model.set_adapter(["a", "b"])
+    for name, weight in llm.model.named_parameters():
+        weight.data *= 2 if "modules_to_save" in name else 1
+    assert logit_error(llm, chat(1, A)) < 1e-4
+    assert llm.prefill(chat(1, A), adapter=["a", "b"]).report.computed_tokens == 1
+    llm.model.set_adapter("a")
+    llm.prefill(chat(2, A))
+    llm.model.merge_adapter(["a", "b"])
+    assert logit_error(llm, chat(2, A), policy="prefix") < 1e-4
+
+
+def test_each_task_gets_the_adapter_that_was_active_when_it_called(make_llm):
+    llm = make_llm(adapted())
+
+    async def ask(name):
+        llm.model.set_adapter(name)
+        return (await llm.agenerate(chat(1, A), max_new_tokens=6)).token_ids
+
+    async def both():
+        return await asyncio.gather(ask("a"), ask("b"))
+
+    wanted = [llm.generate(chat(1, A), adapter=name, max_new_tokens=6).token_ids for name in "ab"]
+    assert asyncio.run(both()) == wanted != wanted[::-1]
+
+
+def test_a_replaced_forward_never_runs_the_wrong_adapter(make_llm):
+    model = adapted()
+    inner, wanted = model.get_base_model(), stock_under(make_llm(adapted()), "b", chat(1, A))
+    llm, original = make_llm(model), inner.forward
+    inner.forward = lambda **arguments: original(**arguments)
+    with pytest.raises(ModelError, match="forward of the model was replaced"):
+        llm.prefill(chat(1, A), adapter="b")
+    inner.forward = torch.compile(original, backend="eager")
+    assert error(llm.prefill(chat(1, A), adapter="b").logits, wanted) < 1e-4
 
 
 def test_no_salt_passes_for_an_adapter(make_llm):

@@ -5,6 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from kvcomm.policies import Learned
+from kvcomm_agents.bench.reference import References
 from tests.families import long_rope
 from tests.support import cache_error, chat, logit_error, measured_kl, stock_ids, stock_pass, text, tiny_model
 
@@ -51,6 +52,20 @@ def test_long_prompts_move_and_are_audited_at_the_long_frequencies(llm):
     stock_pass(llm.model, found.input_ids, true)
     assert (found.cache.layers[0].keys - true.layers[0].keys).abs().max() < 1e-3  # it depends on position alone
     assert stats["audited_kl"] == pytest.approx(measured_kl(llm, chat(2, A, B), found), 0.02)
+
+
+def test_after_a_reset_long_prompts_see_weights_that_were_replaced(llm):
+    llm.prefill(chat(1, B))
+    llm.model.load_state_dict(tiny_model("phi3", seed=1, **long_rope(SWITCH)).state_dict(), assign=True)
+    llm.engine.reset()
+    assert logit_error(llm, chat(1, B)) < 1e-4
+
+
+def test_the_benchmarks_reference_crosses_the_switch_too(llm):
+    references = References(llm.model, llm.tokenizer)
+    for messages in (chat(1, text("C", 90)), chat(1, text("C", 90), A), chat(1, text("C", 40))):
+        found = references.to(stock_ids(llm.tokenizer, messages)[0].numpy(), 20).reply.tolist()
+        assert found == uncached_tokens(llm, messages, 20)
 
 
 def test_a_long_cache_is_moved_at_the_long_frequencies(llm):

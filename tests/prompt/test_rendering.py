@@ -3,8 +3,11 @@
 import copy
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
 from kvcomm import InvalidRequest, Template
+from kvcomm.prompt.codec import ChatCodec
 from tests.support import chat, text, tokenizer
 
 A = text("A", 60)
@@ -92,7 +95,24 @@ def test_tools_and_their_calls_give_the_stock_tokens_and_a_result_is_reused(make
     assert found.report.reused_tokens >= 60
 
 
-def test_a_template_that_ignores_tools_says_so_once(llm):
+def test_a_template_that_loops_over_parts_is_given_parts(make_llm):
+    loop = "{% for part in message.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+    template = "{% for message in messages %}" + TURN.replace("{{ content }}", loop) + "{% endfor %}" + OPENING
+    assert seen(make_llm(tokenizer=with_template(template)), chat(1, A)) == stock(make_llm(), chat(1, A))
+
+
+def test_a_base_models_first_word_keeps_the_space_that_its_tokenizer_adds():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.train_from_iterator([A], trainers.BpeTrainer(special_tokens=["<s>"], show_progress=False))
+    base = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", add_bos_token=True)
+    prompt = ChatCodec(base, 512).encode_chat(Template(user="{user_question}").fill(user_question=A))
+    assert prompt.tokens.tolist() == base.encode(A)
+    assert (prompt.tokens[0], prompt.parts[1].start) == (base.bos_token_id, 1)
+
+
+def test_a_template_that_ignores_tools_says_so_once(make_llm):
+    llm = make_llm(tokenizer=with_template(DROPPING + "{{ messages[0].tools }}"))
     with pytest.warns(UserWarning, match="no place for tools") as told:  # noqa: PT031
         for _ in range(2):
             llm.prefill(chat(1, A), tools=[look_up])

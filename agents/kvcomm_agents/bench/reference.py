@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvcomm.hf.caches import DynamicCache
 from kvcomm.hf.compat import cache_argument
-from kvcomm.hf.configs import context_length
+from kvcomm.hf.configs import context_length, rope_switch
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.forward import input_device
 from kvcomm.hf.sampling import Sampler, Sampling
@@ -36,6 +36,7 @@ class References:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._model, self._choose = model, Sampler(Sampling(), model, tokenizer)
         self._context_length = context_length(model.config)
+        self._switch = rope_switch(model.config) or self._context_length
         self._known: dict[tuple[bytes, int], Reference] = {}
         self._cache, self._cached = DynamicCache(), np.arange(0)
 
@@ -71,14 +72,17 @@ class References:
             if len(text) > _MATCHED:
                 found = np.flatnonzero((sliding_window_view(text[:-1], _MATCHED) == ending).all(1))
                 if len(found):
-                    return text[found[-1] + _MATCHED :][: min(_GUESSED, self._context_length - len(tokens))]
+                    end = self._switch if len(tokens) <= self._switch else self._context_length
+                    return text[found[-1] + _MATCHED :][: min(_GUESSED, end - len(tokens))]
         return tokens[:0]
 
     @torch.inference_mode()
     def _logits(self, tokens: Tokens, count: int) -> Tensor:
         """After each of the last `count` tokens."""
         kept = common_length(self._cached, tokens[:-count])
-        if kept < len(self._cached):
+        if (len(self._cached) > self._switch) != (len(tokens) > self._switch):  # LongRoPE turns them differently
+            self._cache, kept = DynamicCache(), 0
+        elif kept < len(self._cached):
             self._cache.crop(kept - len(self._cached))
         self._cached, ids = tokens, torch.tensor(tokens[kept:], device=input_device(self._model))[None]
         output = self._model(ids, use_cache=True, logits_to_keep=count, **{cache_argument(self._model): self._cache})

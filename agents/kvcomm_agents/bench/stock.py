@@ -33,7 +33,8 @@ def run_stock(llm: LLMChat, messages: Messages, max_new_tokens: int = 1) -> tupl
     """The seconds from the call, tokenising included, to each token of a greedy reply, and that reply."""
     started, clock = perf_counter(), _Clock()
     # The two steps of `apply_chat_template`, so that a model without a template or a system role has a baseline too.
-    inputs = llm.tokenizer(llm._codec.render(messages), add_special_tokens=False, return_tensors="pt")
+    render = llm._codec.render
+    inputs = llm.tokenizer(render(messages), add_special_tokens=not render.has_template, return_tensors="pt")
     output = llm.model.generate(
         input_ids=inputs["input_ids"].to(input_device(llm.model)),
         attention_mask=inputs["attention_mask"].to(input_device(llm.model)),

@@ -18,7 +18,8 @@ def check(
 ) -> None:
     """Whether and how a model's KV can be moved, what it costs for each token, and which policies apply."""
     from kvcomm.hf.loading import ModelSource, resolve_placement, silence_transformers
-    from kvcomm_agents.findings import describe, show_findings
+    from kvcomm_agents.findings import describe
+    from kvcomm_agents.findings_report import show_findings
 
     silence_transformers()
     placement, source = resolve_placement(dtype, device_map), ModelSource.of(model, revision, trust_remote_code)
