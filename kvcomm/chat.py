@@ -229,6 +229,8 @@ class LLMChat:
         tools, variables = tool_schemas(options.get("tools")), options.get("chat_template_kwargs")
         prompt = self._codec.encode_chat(messages, tools, agent, variables)
         variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
+        if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
+            chosen = Prefix()
         return Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from kvcomm.errors import InvalidRequest
+from kvcomm.errors import InvalidRequest, ModelError
 from kvcomm.kv.layout import KV, KVLayout, LayerKV, TensorLayout
 
 __all__ = ["BufferCache", "DynamicCache", "Snapshot", "move_cache", "to_dynamic_cache"]
@@ -97,7 +97,8 @@ def move_cache(layout_for: Callable[[int], KVLayout], cache: DynamicCache, offse
     """A new cache without the first `drop_num` tokens, and with the rest moved by `offset` positions."""
     layers = _layers_of(layout_for(0), cache)
     length = layers[0].keys.shape[2]
-    layout = layout_for(length)
+    if not (layout := layout_for(length)).movable:
+        raise ModelError(f"no rotation moves this model's keys in a cache of {length:,} tokens")
     if not isinstance(offset, Integral):
         raise InvalidRequest(f"offset must be a whole number, got {offset!r}")
     if not isinstance(drop_num, Integral) or not 0 <= drop_num <= length:

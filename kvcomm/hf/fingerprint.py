@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from accelerate.utils import has_offloaded_params
 from torch import Tensor
 
 from kvcomm.hf.adapters import adapter_parameters
-from kvcomm.hf.weights import tensor_digest, weights
+from kvcomm.hf.weights import is_offloaded, tensor_digest, weights
 from kvcomm.kv.layout import KVLayout
 
 
@@ -21,8 +22,12 @@ def fingerprint(model: Any, layout: KVLayout) -> str:
 def fingerprints_v1(model: Any, layout: KVLayout) -> Iterator[str]:
     """As in state files of version 1: with all adapters, and of an offloaded weight, only the shape."""
     yield _hash(model, model.named_parameters(), layout)
-    if any(weight.is_meta for weight in model.parameters()):  # a pass had made two of a tied one
-        yield _hash(model, model.named_parameters(remove_duplicate=False), layout)
+    if is_offloaded(model):  # after a pass, each offloaded module has a parameter of its own, even for a tied weight
+        named: dict[object, tuple[str, Tensor]] = {}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            offloaded = has_offloaded_params(model.get_submodule(name.rpartition(".")[0]))
+            named.setdefault(name if offloaded else id(weight), (name, weight.to("meta") if offloaded else weight))
+        yield _hash(model, named.values(), layout)
 
 
 def _hash(model: Any, named: Iterable[tuple[str, Tensor]], layout: KVLayout) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import logging as hub_logging
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -21,6 +22,7 @@ from transformers.utils import logging
 from kvcomm.errors import ConfigError, ModelError, first_line
 from kvcomm.hf.configs import other_kind
 
+_NO_TOKENIZER = "it has no tokenizer files that can be read, such as tokenizer.json"
 _HUB_CAUSES = (
     (hub_errors.GatedRepoError, "it is gated; accept its terms on the Hugging Face hub, and run `hf auth login`"),
     (hub_errors.RevisionNotFoundError, "the Hugging Face hub has no such revision of it"),
@@ -56,7 +58,7 @@ class ModelSource:
     def tokenizer(self) -> Any:
         tokenizer = self._load(AutoTokenizer)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers has made an empty one
-            raise self._refusal("it has no tokenizer files, such as tokenizer.json")
+            raise self._refusal(_NO_TOKENIZER)
         return tokenizer
 
     def model(self, dtype: torch.dtype | str, device_map: Any) -> Any:
@@ -88,6 +90,14 @@ class ModelSource:
             return "it isn't a causal language model"
         if "no file named" in said or "does not appear to have a file named" in said:
             return "it has a config but no weights, such as model.safetensors"
+        if "instantiate the backend tokenizer" in said:
+            return _NO_TOKENIZER
+        if isinstance(error, SafetensorError):
+            return f"its weights are damaged ({first_line(error)})"
+        if folder.is_file():
+            return "it is a file; give the model's folder"
+        if self.name.startswith((".", "/", "~")) and not folder.exists():
+            return "there is no such folder"
         if folder.is_dir():
             if (folder / "config.json").exists():
                 return first_line(error)

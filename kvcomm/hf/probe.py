@@ -37,9 +37,6 @@ class Findings:
     key_error: float | None = None  # of moved KV, if it can be moved
     logit_error: float  # the worst, of the kinds of pass that will be used
 
-    def unmoved(self, obstacle: str) -> "Findings":
-        return replace(self, layout=replace(self.layout, movable=False), obstacle=obstacle, key_error=None)
-
 
 def probe(model: Any, length: int) -> Findings:
     """Try each way of running `model`, best first, against its own plain pass. No position reaches `length`."""

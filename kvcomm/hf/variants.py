@@ -1,7 +1,7 @@
 """What a model computes depends on its adapters and, under LongRoPE, on the sequence's length."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomm.hf.adapters import AdapterChoice, Adapters, unwrapped
@@ -9,6 +9,7 @@ from kvcomm.hf.configs import check_causal, context_length, rope_switch
 from kvcomm.hf.forward import Forward
 from kvcomm.hf.probe import Findings, probe
 from kvcomm.hf.views import long_view, view
+from kvcomm.hf.weights import is_offloaded
 from kvcomm.kv.layout import KVLayout
 
 
@@ -32,8 +33,8 @@ class Variants:
         self._length, self._switch = context_length(self.model.config), rope_switch(self.model.config)
         self.findings: Findings = probe(self._runnable(), self._switch or self._length)
         self._long = probe(long_view(self.model, self._switch), self._length) if self._switch else self.findings
-        if self._long.obstacle and not self.findings.obstacle:
-            self.findings = self.findings.unmoved(f"past {self._switch:,} tokens, {self._long.obstacle}")
+        if not self._long.layout.layers:  # a reply may cross the switch, and its sequence can't change its kind
+            self.findings = replace(self._long, resumes=self._long.resumes and self.findings.resumes)
         self._lock = threading.Lock()
         self.forget()
 
@@ -68,7 +69,7 @@ class Variants:
 
     def _runnable(self) -> Any:
         """A pass loads offloaded weights into their modules and drops them again, so two can't share modules."""
-        return view(self.model) if any(weight.is_meta for weight in self.model.parameters()) else self.model
+        return view(self.model) if is_offloaded(self.model) else self.model
 
     def _variant(self, tag: str, model: Any) -> Variant:
         beyond, layout = None, self.findings.layout

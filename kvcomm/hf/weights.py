@@ -10,6 +10,10 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor
 
 
+def is_offloaded(model: Any) -> bool:
+    return any(map(has_offloaded_params, model.modules()))
+
+
 def weights(model: Any, wanted: Callable[[Tensor], bool]) -> Iterator[tuple[str, Tensor]]:
     """The names and values of the `wanted` parameters. Those that are offloaded are loaded one module at a time."""
     seen: set[int] = set()

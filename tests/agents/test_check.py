@@ -64,9 +64,12 @@ def test_an_encoder_is_one_line(check, family, kind):
 def test_a_folder_without_weights_or_with_only_an_adapter_is_one_line(model_folder, tmp_path, capsys):
     folder = shutil.copytree(model_folder, tmp_path / "model")
     for change, cause in [
+        (lambda: (folder / "model.safetensors").write_text("x"), "its weights are damaged"),
         (lambda: (folder / "model.safetensors").unlink(), "it has a config but no weights"),
         (lambda: (folder / "config.json").unlink(), "has no config.json"),
         (lambda: (folder / "adapter_config.json").write_text("{}"), "it is a PEFT adapter"),
+        (lambda: shutil.rmtree(folder), "there is no such folder"),
+        (lambda: folder.write_text("x"), "it is a file"),
     ]:
         change()
         assert main(["check", str(folder)]) == 1

@@ -5,11 +5,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from accelerate import dispatch_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kvcomm import ConfigError
 from kvcomm.engine.scope import scope
+from kvcomm.hf.fingerprint import fingerprints_v1
 from kvcomm.policies import Anchor, Learned
 from tests.support import error, team_request, tiny_model, train
 
@@ -155,6 +157,23 @@ def test_a_bad_file_is_refused_and_changes_nothing(make_llm, saved, damage, caus
         llm.engine.load(saved[1])
     assert "\n" not in str(caught.value)
     assert llm.engine.stats() == before
+
+
+def test_version_1_opens_where_a_pass_had_untied_an_offloaded_head(make_llm, tmp_path):
+    def offloaded():
+        places = {"model": "cpu", "lm_head": "disk"}
+        return dispatch_model(
+            tiny_model(tie_word_embeddings=True), places, main_device="cpu", offload_dir=tmp_path / "x"
+        )
+
+    writer = make_llm(offloaded())
+    train(writer, range(1), policy=LOOSE)
+    writer.engine.save(tmp_path / "state")
+    writer.model(torch.tensor([[5]]))
+    rewrite(tmp_path / "state", version="1", model=next(fingerprints_v1(writer.model, writer.engine._executor.layout)))
+    reader = make_llm(offloaded())
+    reader.engine.load(tmp_path / "state")
+    assert len(reader.engine.stats()["routes"]) == 2
 
 
 def test_a_file_that_the_budget_cannot_hold_is_refused(make_llm, saved):

@@ -76,10 +76,10 @@ def test_a_checkpoint_that_lacks_weights_is_refused(model_folder, tmp_path):
         LLMChat(folder)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "gemma3_text"])
 def test_a_model_without_its_tokenizer_is_refused(tmp_path, family):
     tiny_model(family).save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match="tokenizer"):
+    with pytest.raises(ModelError, match="no tokenizer files"):
         LLMChat(tmp_path)
 
 

@@ -54,6 +54,23 @@ def test_long_prompts_move_and_are_audited_at_the_long_frequencies(llm):
     assert stats["audited_kl"] == pytest.approx(measured_kl(llm, chat(2, A, B), found), 0.02)
 
 
+def test_where_only_short_prompts_can_be_moved_long_ones_are_served_exactly(make_llm):
+    model = tiny_model("phi3", **long_rope(SWITCH))
+
+    def unlisted(_, args, kwargs, turns):
+        """Past the switch, it turns at frequencies that are in no buffer."""
+        far = kwargs["position_ids"].max() >= SWITCH
+        return tuple(each.roll(1, -1) for each in turns) if far else turns
+
+    model.model.rotary_emb.register_forward_hook(unlisted, with_kwargs=True)
+    llm = make_llm(model, policy="rotate")
+    llm.prefill(chat(1, A))
+    assert llm.prefill(chat(2, A)).report.reused_tokens == 60
+    llm.prefill(chat(1, B))
+    assert logit_error(llm, chat(2, B)) < 1e-4
+    assert llm.prefill(chat(2, B)).report.policy == "prefix"
+
+
 def test_after_a_reset_long_prompts_see_weights_that_were_replaced(llm):
     llm.prefill(chat(1, B))
     llm.model.load_state_dict(tiny_model("phi3", seed=1, **long_rope(SWITCH)).state_dict(), assign=True)
