@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from kvcomm.hf.caches import DynamicCache
+from kvcomm.prompt.view import call_html
 
 SpanKind = Literal["exact", "reused", "computed"]
 FinishReason = Literal["stop", "length", "context"]
@@ -21,6 +22,7 @@ class Span:
     slot: str | None  # the placeholder that they are in or after; in a plain run, "prompt" or "reply"
     producer: str | None  # the agent whose KV matched them
     reason: str | None  # why they were computed
+    text: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Report:
     computed_tokens: int
     spans: tuple[Span, ...] = field(repr=False)
 
+    def _repr_html_(self) -> str:
+        return call_html(self.agent, self.policy, self.spans)
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -48,6 +53,9 @@ class Reply:
     deferred: float  # spent after the last token, on storing KV and learning anchors
     report: Report
 
+    def _repr_html_(self) -> str:
+        return call_html(self.report.agent, self.report.policy, self.report.spans, self.ttft, self.text)
+
 
 @dataclass(frozen=True, eq=False)
 class Prefill:
@@ -59,3 +67,6 @@ class Prefill:
     ttft: float
     deferred: float
     report: Report
+
+    def _repr_html_(self) -> str:
+        return call_html(self.report.agent, self.report.policy, self.report.spans, self.ttft)

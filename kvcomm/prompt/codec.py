@@ -55,7 +55,7 @@ class ChatCodec:
         ids, offsets = self.render.lead + ids, [(0, 0)] * len(self.render.lead) + offsets
         self.check_fits(len(ids), "the prompt is")
         parts = find_parts(checked, text, offsets)
-        return Prompt(np.array(ids, dtype=np.int64), parts, agent or default_agent(checked))
+        return Prompt(np.array(ids, dtype=np.int64), parts, agent or default_agent(checked), text, offsets)
 
     def encode_text(self, text: str) -> Tokens:
         """Tokenise a reply."""

@@ -1,5 +1,6 @@
 """A prompt as tokens, divided into the parts that are matched separately."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -29,6 +30,13 @@ class Prompt:
     tokens: Tokens
     parts: tuple[Part, ...]  # in order, covering every token
     agent: str
+    text: str = ""  # as the chat template rendered it
+    offsets: Sequence[tuple[int, int]] = ()  # each token's characters in it
+
+    def text_of(self, start: int, end: int) -> str:
+        """That of tokens [start, end). A character of several tokens goes with the last, so texts join to the whole."""
+        edges = (self.offsets[at][0] if at < len(self.offsets) else None for at in (start, end))
+        return self.text[slice(*edges)]
 
 
 def common_length(left: Tokens, right: Tokens) -> int:
