@@ -14,7 +14,7 @@ from kvcomm.kv.segment import Match
 
 
 def pooled_route(text: Match) -> Route:
-    """Where all routes with texts of this kind are summed. No agent's name is empty.
+    """Where all routes with texts of this kind are summed, and their first audits entered. No agent's name is empty.
 
     Preloaded documents, prompts and replies change so differently that a correction for one harms the others.
     """
@@ -134,6 +134,7 @@ class CountUse:
 class CountCall:
     route: Route
     sketch: Sketch
+    pool: Ledger = field(default_factory=Ledger)  # to borrow from, for as long as the route has no audit
 
     @property
     def nbytes(self) -> int:
@@ -143,7 +144,8 @@ class CountCall:
         knowledge.put(self.route, self.applied_to(knowledge.state(self.route)))
 
     def applied_to(self, state: RouteState) -> RouteState:
-        ledger = state.ledger.after_call(novel=state.traffic.is_novel(self.sketch))
+        ledger = state.ledger if state.ledger.tally.audits else state.ledger.borrowing(self.pool)
+        ledger = ledger.after_call(novel=state.traffic.is_novel(self.sketch))
         return RouteState(state.regression, ledger, state.traffic.after(self.sketch))
 
 

@@ -14,11 +14,16 @@ _MARGIN = 0.8  # one call's KL varies by about 0.8 of the mean, so this is one s
 _LONGEST_WAIT = 32  # calls
 _SURPRISE, _SURPRISE_IF_NOVEL = 5.0, 2.5  # times the expected KL
 _NEGLIGIBLE_KL = 1e-3
+_LENT = 6  # audits: the most that other routes' findings count for on a new one
+_LENT_WAIT = 3  # what they count for in putting off its own audits
 
 
-def exposure(share: float, observations: float) -> float:
-    """Of a plan that recomputes `share` of the stored tokens. The curve was fitted on training rows."""
-    return exp(-6 * share) * sqrt(1 - share) * (1 + 2 / (1 + observations) ** 2)
+def exposure(share: float, observations: float, repaired: float = 0) -> float:
+    """Of a plan that recomputes `share` of the stored tokens, after earlier turns recomputed the share `repaired`.
+
+    The curve was fitted on training rows.
+    """
+    return exp(-6 * (share + repaired)) * sqrt(1 - share) * (1 + 2 / (1 + observations) ** 2)
 
 
 class Audited(TypedDict):
@@ -80,19 +85,31 @@ class Ledger:
 
     def is_due(self, tight: bool, haste: float) -> bool:
         """`tight` says that the budget decides how much is computed, so that a better estimate is worth more."""
-        wait = self.weight**2 / 5 if tight else (self.weight / 2) ** 3
+        weight = min(self.weight, self.tally.audits + _LENT_WAIT)
+        wait = weight**2 / 5 if tight else (weight / 2) ** 3
         return self.novel or wait <= 1 or self.unaudited * haste >= min(wait, _LONGEST_WAIT)
+
+    def borrowing(self, pool: "Ledger") -> "Ledger":
+        """For a route without audits of its own: what the first audits of other routes found."""
+        if not pool.weight:
+            return self
+        share = min(1, (1 if pool.novel else _LENT) / pool.weight)
+        return replace(self, weight=share * pool.weight, products=share * pool.products, squares=share * pool.squares)
 
     def after_call(self, novel: bool) -> "Ledger":
         return replace(self, unaudited=self.unaudited + 1, novel=self.novel or novel)
 
-    def after_audit(self, finding: Finding) -> "Ledger":
-        """A finding far from what was expected means other traffic. All earlier audits then count as half of one."""
+    def after_audit(self, finding: Finding, pooled: bool = False) -> "Ledger":
+        """A finding far from what was expected means other traffic. All earlier audits then count as half of one.
+
+        Not so in a pool, whose findings are all from different traffic.
+        """
         kept = _KEPT
-        if self.weight > 2:
+        if self.weight > 2 and not pooled:
             ratio = (finding.kl + _NEGLIGIBLE_KL) / (self._estimate * finding.exposure + _NEGLIGIBLE_KL)
             # One low finding is common by chance, so it counts only if the traffic looked different too.
-            if ratio > _SURPRISE or (self.novel and max(ratio, 1 / ratio) > _SURPRISE_IF_NOVEL):
+            limit = _SURPRISE if self.tally.audits else _SURPRISE_IF_NOVEL
+            if ratio > limit or (self.novel and max(ratio, 1 / ratio) > _SURPRISE_IF_NOVEL):
                 kept = 0.5 / self.weight
         # Once plans have become more cautious, no earlier audit counts for more than this one.
         scale = kept * min(1, finding.exposure**2 * self.weight / self.squares) if self.weight else 0

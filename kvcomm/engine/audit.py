@@ -47,7 +47,7 @@ class Audit(Job):
         self.segments = frozenset(match._segment for match in (*planner.matches.prefix, *planner.matches.others))
 
     def run(self) -> Chunks[None]:
-        routes = set(self._order.matches.values())
+        routes = {*self._order.matches.values(), *self._order.pools}
         if not self._order.is_due(map(self._learning.state, routes)):
             return  # an audit that was ahead of this one has told us enough
         dense = yield from self._dense()

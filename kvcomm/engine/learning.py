@@ -48,7 +48,7 @@ class Learning:
             known.audits += finding.tally
             for route in routes:
                 state = known.state(route)
-                known.put(route, replace(state, ledger=state.ledger.after_audit(finding)))
+                known.put(route, replace(state, ledger=state.ledger.after_audit(finding, pooled=not route.reader)))
 
         self._memory.with_knowledge(enter)
 

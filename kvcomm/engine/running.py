@@ -1,7 +1,8 @@
 """The life of a call on the worker: match, plan, prefill, and after the reply, stage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
@@ -10,16 +11,16 @@ from loguru import logger
 from kvcomm.anchors.knowledge import Update
 from kvcomm.engine.audit import Audit
 from kvcomm.engine.call import Call, Timing
-from kvcomm.engine.job import Job
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.planning import Planner
 from kvcomm.engine.preload import PreloadCall
 from kvcomm.engine.request import Request
-from kvcomm.engine.staging import Finished, cut, snapshots
+from kvcomm.engine.staging import Finished, cut, fates_of, snapshots
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.catalog import Listing
+from kvcomm.kv.segment import Match
 from kvcomm.policies.base import Plan
 
 
@@ -41,26 +42,43 @@ class Running:
             served = self._planner.serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers"), room)
         self._plan, self._approximate = served.plan, served.schedule.first_approximate
         self.report, self.sequence, self.first_logits = served.schedule.report, served.sequence, served.logits
+        self._computed, self._shared = served.schedule.computed, False
 
     @property
     def next_token(self) -> int:
         return int(self.call.tokens[self.sequence.length])
 
+    def share_with(self, request: Request) -> None:
+        """Another call of `request` is about to start. If this is one too, let it reuse this prompt's exact KV."""
+        if request is self._request and not self._shared:
+            self._shared = True
+            self._try(self._stage_exact_prompt)
+
     def finish(self) -> Any:
         """Stage what the call computed and learned, and return its result."""
         order, replied = self.call.order, perf_counter()
-        try:
-            self._stage()
-        except Exception:  # such as no memory for a copy: that costs later calls time, and this one nothing
-            self._memory.count_fault()
-            logger.exception("could not keep the KV of a call by {!r}", order.prompt.agent)
+        self._try(self._stage_all)
         if order.request is None:
             self._memory.finish(self._request, commit=True)
         timing = Timing(self.call.ttft, replied - order.started, perf_counter() - replied)
         logger.debug("{}, first token after {:.3f} s", self.report, timing.ttft)
         return self.call.result(self.sequence, self.report, timing)
 
-    def _stage(self) -> None:
+    def _try(self, stage: Callable[[], None]) -> None:
+        try:
+            stage()
+        except Exception:  # such as no memory for a copy: that costs later calls time, and this one nothing
+            self._memory.count_fault()
+            logger.exception("could not keep the KV of a call by {!r}", self.call.order.prompt.agent)
+
+    def _stage_exact_prompt(self) -> None:
+        order = self.call.order
+        if self.sequence.variant is order.variant and self.sequence.layout.layers:
+            tokens = order.prompt.tokens[: self._approximate]
+            exact = Finished(order.prompt, order.salt, self._matches, tokens, self.sequence.buffer, None)
+            self._stage_cuts(exact, ())
+
+    def _stage_all(self) -> None:
         call, order, memory = self.call, self.call.order, self._memory
         if self.sequence.variant is not order.variant:
             return  # the reply outgrew the prompt's variant, so the KV is in another scope than the matches are
@@ -73,19 +91,21 @@ class Running:
                 memory.stage(self._request, listing, self._matches.prefix)
             return
         tokens = call.tokens[: self.sequence.length].copy()
-        prefix = memory.prefix(tokens[: self._approximate], order.salt, self._request)
-        finished = Finished(
-            order.prompt, order.salt, self._matches, tokens, self.sequence.buffer, self._approximate, call.replies
-        )
-        keep = [*self._matches.others, *reversed(prefix)]
-        for item in self._worth_keeping(finished, stored=prefix[-1].end if prefix else 0):
-            memory.stage(self._request, item, keep)
-
-    def _worth_keeping(self, finished: Finished, stored: int) -> Iterator[Listing | Update | Job]:
-        plan, exact = self._plan, self._approximate is None
-        yield from plan._updates
-        if plan._learn and exact:
-            yield from plan._learn(finished.buffer)
-        yield from cut(self.sequence.layout, finished, stored, self._memory.admits)
+        plan, buffer = self._plan, self.sequence.buffer
+        fates = fates_of(len(tokens), self._matches, self._computed) if call.replies else None
+        finished = Finished(order.prompt, order.salt, self._matches, tokens, buffer, self._approximate, fates)
+        learned = plan._learn(buffer) if plan._learn and self._approximate is None else ()
+        keep = self._stage_cuts(finished, chain(plan._updates, learned))
         if plan._audit:
-            yield Audit(plan._audit, self._planner, self.sequence, self._approximate, self.call.said)
+            audit = Audit(plan._audit, self._planner, self.sequence, self._approximate, call.said)
+            memory.stage(self._request, audit, keep)
+
+    def _stage_cuts(self, finished: Finished, updates: Iterable[Update]) -> list[Match]:
+        """Stage `updates`, and the KV that isn't stored yet. Returns the matches that should be evicted last."""
+        memory = self._memory
+        prefix = memory.prefix(finished.sequence[: self._approximate], finished.salt, self._request)
+        keep = [*self._matches.others, *reversed(prefix)]
+        listings = cut(self.sequence.layout, finished, prefix[-1].end if prefix else 0, memory.admits)
+        for item in chain[Update | Listing](updates, listings):
+            memory.stage(self._request, item, keep)
+        return keep

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
+
+import numpy as np
 
 from kvcomm.hf.caches import Snapshot
 from kvcomm.kv.catalog import Listing, Matches
 from kvcomm.kv.layout import KV, KVLayout
-from kvcomm.kv.segment import Segment
+from kvcomm.kv.segment import Fate, Segment
 from kvcomm.prompt.index import INDEX_BYTES_PER_TOKEN, SHORTEST_RUN
 from kvcomm.prompt.tokens import Prompt, Tokens
 
@@ -22,12 +25,21 @@ class Finished:
     sequence: Tokens  # the prompt, and as much of the reply as has KV
     buffer: KV
     first_approximate: int | None
-    replied: bool
+    fates: Tokens | None = None  # if it replied, and so may be continued: each token's `Fate`
 
 
 def segment_bytes(layout: KVLayout, tokens: int) -> int:
     """A segment's KV, and its entries in the indexes."""
     return layout.nbytes(tokens) + tokens * INDEX_BYTES_PER_TOKEN
+
+
+def fates_of(length: int, matches: Matches, computed: Tokens) -> Tokens:
+    """For a sequence of `length` tokens, in whose prompt the positions `computed` were."""
+    fates = np.full(length, Fate.OWN)
+    for match in matches.others:
+        fates[match.start : match.end] = match._fates
+    fates[computed[fates[computed] == Fate.MOVED]] = Fate.REPAIRED
+    return fates
 
 
 def snapshots(prompt: Prompt, salt: str, taken: Mapping[int, Snapshot]) -> Iterator[Listing]:
@@ -47,15 +59,17 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
     length, prompt_length = len(call.sequence), len(call.prompt.tokens)
     exact_end = length if call.first_approximate is None else call.first_approximate
 
-    def segment(start: int, end: int) -> Iterator[Segment]:
-        nbytes = segment_bytes(layout, end - start) + call.sequence.nbytes
+    def segment(start: int, end: int, fates: Tokens | None = None) -> Iterator[Segment]:
+        nbytes = segment_bytes(layout, end - start) + call.sequence.nbytes * (1 if fates is None else 2)
         if admits(nbytes):
             kv = layout.copy(call.buffer, start, end - start)
             tokens, agent = call.sequence[start:end], call.prompt.agent
-            yield Segment(tokens, start, kv, nbytes, call.salt, agent, "reply" if start >= prompt_length else "prompt")
+            origin: Literal["prompt", "reply"] = "reply" if start >= prompt_length else "prompt"
+            yield Segment(tokens, start, kv, nbytes, call.salt, agent, origin, fates=fates)
 
-    if call.replied and exact_end < length:
-        yield from (Listing(kept, call.sequence, prompt_length=prompt_length) for kept in segment(exact_end, length))
+    if call.fates is not None and exact_end < length:
+        for kept in segment(exact_end, length, call.fates[exact_end:]):
+            yield Listing(kept, call.sequence, prompt_length=prompt_length)
 
     # Cutting at the matches' edges makes a copy of a text no longer than its base, so the base keeps being chosen.
     edges = {stored, exact_end, prompt_length, length}
@@ -67,7 +81,7 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
         return not any(match.start <= piece[0] < match.end for match in call.matches.others)
 
     # Later tokens first: without its beginning, the rest of a prefix can't be reached.
-    pieces = list(pairwise(sorted(edge for edge in edges if edge >= stored)))[::-1]
+    pieces = list(pairwise(sorted(edge for edge in edges if stored <= edge <= length)))[::-1]
     for start, end in sorted(pieces, key=is_new):
         exact, slot = end <= exact_end, literals.get((start, end))
         if exact or (is_new((start, end)) and (slot or end - start >= SHORTEST_RUN)):

@@ -128,6 +128,8 @@ class Worker:
         waiting = self._waiting.popleft()
         if not self._is_wanted(waiting[0]):
             return
+        for other in self._running:
+            other.share_with(waiting[1])
         try:
             running = Running(*waiting, self._executor, self._memory)
         except BaseException as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from itertools import count
 from typing import Any, Literal
 
@@ -19,6 +20,14 @@ MatchKind = Literal[
 ]
 
 
+class Fate(IntEnum):
+    """How a token of a conversation came by its KV."""
+
+    OWN = 0  # it was new there, and computed
+    MOVED = 1  # from another context
+    REPAIRED = 2  # it could have been moved, and was computed
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     """A run of tokens with the KV that it had where it was computed. It never changes."""
@@ -32,6 +41,7 @@ class Segment:
     origin: Literal["prompt", "reply"]
     salience: Tensor | None = None  # if it was preloaded: the most attention that each token got, [layers, tokens]
     snapshot: Any = None  # in place of `kv`, for a model with a cache of its own: that cache after all the tokens
+    fates: Tokens | None = None  # if it is a conversation: each token's `Fate`
     serial: int = field(default_factory=count().__next__)  # lower is older
 
 
@@ -53,6 +63,12 @@ class Match:
     def producer(self) -> str:
         """The agent that computed the KV."""
         return self._segment.producer
+
+    @property
+    def _fates(self) -> Tokens:
+        """Each token's `Fate`, if it is reused here."""
+        fates = self._segment.fates
+        return np.full(len(self), Fate.MOVED) if fates is None else fates[self._offset : self._offset + len(self)]
 
 
 def positions_of(matches: Iterable[Match]) -> Tokens:

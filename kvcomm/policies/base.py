@@ -52,6 +52,7 @@ class AuditOrder:
     """Asks that a call be compared with the dense model after its reply, and learned from."""
 
     matches: Mapping[Match, Route]
+    pools: frozenset[Route]  # those that the call's routes borrow their rates from
     exposure: float  # that of the plan that is judged; see `Ledger`
     tight: bool
     haste: float

@@ -9,12 +9,12 @@ from functools import cached_property, partial
 from math import inf
 from numbers import Real
 
-from kvcomm.anchors.knowledge import CountCall, RouteState
+from kvcomm.anchors.knowledge import CountCall, RouteState, pooled_route
 from kvcomm.anchors.ledger import exposure
 from kvcomm.anchors.observation import Route
 from kvcomm.anchors.traffic import sketch
 from kvcomm.errors import ConfigError
-from kvcomm.kv.segment import Match
+from kvcomm.kv.segment import Fate, Match
 from kvcomm.policies.base import AuditOrder, Context, Plan, Policy
 from kvcomm.policies.repair import repair
 
@@ -49,8 +49,7 @@ class Learned(Policy):
         if stored - _least(stored) < worth:
             return Plan(reason="so little is stored that reusing it wouldn't save time")
 
-        opening = context.tokens[: context._parts[0].end]
-        calls = [CountCall(route, sketch(context._layout, texts, opening)) for route, texts in routes.items()]
+        calls = _count(context, routes)
         states = {call.route: call.applied_to(context._known.state(call.route)) for call in calls}
         # An audit can't tell which of a call's routes caused its KL, so the riskiest that is reused decides.
         # It may be cheaper to compute that one's texts whole, as for a short reply on a new route beside a document.
@@ -67,6 +66,7 @@ class Learned(Policy):
 
         audit = AuditOrder(
             matches={text: context._route(text) for text in context._texts},
+            pools=frozenset(states.keys() - routes.keys()),
             exposure=option.exposure(option.count),
             tight=reuses and option.count > _least(option.tokens),
             # By the prompt, so that audits can't fall in step with traffic that comes in a cycle.
@@ -92,13 +92,17 @@ class _Option:
     def tokens(self) -> int:
         return sum(map(len, self.states))
 
+    @cached_property
+    def repaired(self) -> int:
+        return sum(int((text._fates == Fate.REPAIRED).sum()) for text in self.states)
+
     @property
     def spared(self) -> int:
         return self.tokens - self.count
 
     def exposure(self, count: int) -> float:
         observations = sum(len(text) * state.observations for text, state in self.states.items()) / self.tokens
-        return exposure(count / self.tokens, observations)
+        return exposure(count / self.tokens, observations, self.repaired / self.tokens)
 
     def within(self, max_kl: float) -> "_Option":
         """With the lowest count that is expected to keep to `max_kl`."""
@@ -107,6 +111,19 @@ class _Option:
             range(self.tokens), True, _least(self.tokens), key=lambda count: rate * self.exposure(count) < max_kl
         )
         return replace(self, count=count)
+
+
+def _count(context: Context, routes: Mapping[Route, list[Match]]) -> list[CountCall]:
+    """The call on each of its routes, and in the pools of those that have no audit yet."""
+    opening, known = context.tokens[: context._parts[0].end], context._known
+    calls: dict[Route, CountCall] = {}
+    for route, texts in routes.items():
+        calls[route] = call = CountCall(route, sketch(context._layout, texts, opening))
+        if not known.state(route).ledger.tally.audits:
+            pool = pooled_route(texts[0])
+            pooled = calls.setdefault(pool, replace(call, route=pool))
+            calls[route] = replace(call, pool=pooled.applied_to(known.state(pool)).ledger)
+    return list(calls.values())
 
 
 def _trial(context: Context, count: int) -> Plan:

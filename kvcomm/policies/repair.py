@@ -12,7 +12,7 @@ from kvcomm.anchors.regard import expected_attention, regard
 from kvcomm.anchors.regression import Corrector, Regression
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.segment import Match, positions_of
+from kvcomm.kv.segment import Fate, Match, positions_of
 from kvcomm.policies.base import Context, Plan
 from kvcomm.policies.selection import highest
 from kvcomm.prompt.tokens import Tokens
@@ -23,6 +23,7 @@ _PROBE_PAYS = 3  # a probe is run when it chooses this many times the tokens tha
 _PASS_TOKENS = 32  # what a pass costs by itself
 _BORROWED = 0.7  # of the change that other routes predict; all of it overshoots where they differ from this one
 _NEIGHBOURS = 4
+_COMPUTED_ERROR = 0.01  # of a moved token's, for one that an earlier turn of the conversation computed
 
 
 def repair(context: Context, states: Mapping[Match, RouteState], count: int) -> Plan:
@@ -36,7 +37,8 @@ def repair(context: Context, states: Mapping[Match, RouteState], count: int) -> 
     stored = positions_of(texts)
     before_tail = int(np.searchsorted(stored, length - _TAIL))
     fresh = np.union1d(context._uncovered(texts), stored[before_tail:])
-    errors = _errors(texts, correctors, len(context._layout.layers))
+    moved = torch.from_numpy(np.concatenate([text._fates for text in texts]) == Fate.MOVED)
+    errors = _errors(texts, correctors, len(context._layout.layers)) * torch.where(moved, 1, _COMPUTED_ERROR)
     if count >= _PROBE_PAYS * (len(fresh) + _PASS_TOKENS):
         attention = _probed_attention(context, reuse, fresh)[:, stored]
     else:

@@ -48,3 +48,29 @@ def test_merged_ledgers_weigh_no_more_than_fading_allows():
     one = Ledger().after_audit(Finding(0.01, 1, 0.5, served=True))
     many = sum([one] * 99, one)
     assert (many.weight, many.products / many.squares, many.tally.audits) == pytest.approx((20, 0.02, 100))
+
+
+def pool_of(*kls):
+    pool = Ledger()
+    for kl in kls:
+        pool = pool.after_audit(Finding(kl, 1, 1, served=True), pooled=True)
+    return pool
+
+
+def test_a_new_route_starts_from_the_pools_rate_and_is_still_audited_soon():
+    borrowed = Ledger().borrowing(pool_of(*[0.01] * 30))
+    assert 0.01 < borrowed.rate < 0.015 < Ledger().borrowing(Ledger()).rate == Ledger().rate
+    assert borrowed.tally.audits == 0
+    calls = 0
+    while not borrowed.is_due(tight=False, haste=1):
+        borrowed, calls = borrowed.after_call(novel=False), calls + 1
+    assert calls <= 4
+
+
+def test_a_route_that_is_harder_than_the_pool_says_drops_what_it_borrowed():
+    own = Ledger().borrowing(pool_of(*[0.01] * 30)).after_audit(Finding(0.04, 1, 1, served=True))
+    assert own.rate > 0.04
+
+
+def test_one_hard_route_does_not_reset_a_pool():
+    assert pool_of(*[0.01] * 9, 0.2).products / pool_of(*[0.01] * 9, 0.2).squares < 0.04

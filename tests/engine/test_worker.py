@@ -48,6 +48,14 @@ def test_a_short_call_does_not_wait_for_a_long_one(llm):
         assert llm.engine.stats()["calls"] == 1
 
 
+@pytest.mark.parametrize("same_request", [True, False])
+def test_a_call_reuses_the_prompt_of_one_that_is_still_decoding_only_in_its_own_request(llm, same_request):
+    with llm.request() as request, llm.stream(chat(1, text(1)), request=request, max_new_tokens=LONG):
+        options = {"request": request if same_request else None, "policy": "rotate"}
+        assert (llm.prefill(chat(2, text(1)), **options).report.reused_tokens >= 40) == same_request
+        assert logit_error(llm, chat(1, text(1)), **options) < 1e-4
+
+
 async def cancel_soon(llm, **options):
     task = asyncio.create_task(llm.agenerate(chat(1, text(1)), max_new_tokens=LONG, **options))
     await asyncio.sleep(0.02)

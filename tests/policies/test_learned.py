@@ -143,6 +143,32 @@ def test_a_carried_conversation_is_audited_and_recomputed_when_the_budget_requir
     assert logit_error(llm, later, agent="talker", policy=Learned(route["audited_kl"] / 1e4)) < 1e-4
 
 
+def test_new_agents_start_from_what_the_first_audits_of_others_found(gentle):
+    shares = []
+    for reader in range(8):
+        gentle.prefill(chat("writer", text(reader, 200)))
+        shares.append(gentle.prefill(chat(reader, text(reader, 200))).report.reused_tokens / 200)
+        gentle.engine.drain()
+    assert shares[0] < 0.7
+    assert min(shares[-2:]) > 0.8
+
+
+def test_a_conversation_does_not_recompute_what_its_earlier_turn_did(gentle):
+    gentle.prefill(chat(1, text(1, 300)))
+    messages = chat(2, text(1, 300))
+    first = gentle.replay(messages, text(2), agent="talker")
+    later = [*messages, {"role": "assistant", "content": first.text}, {"role": "user", "content": text(3, 20)}]
+    second = gentle.prefill(later, agent="talker")
+
+    def computed(report):
+        spans = [span for span in report.spans if span.kind == "computed"]
+        return {at for span in spans for at in range(span.start, span.end) if 40 <= at < 320}
+
+    assert len(computed(first.report)) > 80
+    assert len(computed(second.report)) < len(computed(first.report)) / 2
+    assert len(computed(second.report) & computed(first.report)) < 5
+
+
 def test_a_routes_state_does_not_grow_with_use(llm):
     train(llm, range(3), policy=LOOSE)
     early = llm.engine.stats()
