@@ -2,15 +2,18 @@
 version: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_new_tokens: 32
+topology: full
 
 agents:
   - name: reader
+    heading: "The reader's answer:"
     system: You are the reader in a team that answers questions on a document. Answer from the document. Be brief.
     user: |-
       Document:
       {user_question}
 
   - name: checker
+    heading: "The checker's answer:"
     system: >-
       You are the checker in a team that answers questions on a document. Check your colleague's answer against the
       document, and give the right one.
@@ -18,8 +21,7 @@ agents:
       Document:
       {user_question}
 
-      The reader's answer:
-      {agent_reader_current}
+      {colleagues}
 
       What is the right answer to the question?
 
@@ -31,10 +33,6 @@ agents:
       Document:
       {user_question}
 
-      The reader's answer:
-      {agent_reader_current}
-
-      The checker's answer:
-      {agent_checker_current}
+      {colleagues}
 
       Write the final answer to the question.

@@ -1,10 +1,12 @@
-# Three agents solve a word problem. An agent runs after those whose replies its placeholders name.
+# Three agents solve a word problem. Each reads the replies of those before it, in place of {colleagues}.
 version: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_new_tokens: 128
+topology: full
 
 agents:
   - name: analyst
+    heading: "The analyst's notes:"
     system: >-
       You are the analyst in a team that solves maths word problems. List the quantities that the problem gives,
       and say what it asks for. Be brief, and leave the arithmetic to others.
@@ -13,6 +15,7 @@ agents:
       {user_question}
 
   - name: solver
+    heading: "The solver's work:"
     system: >-
       You are the solver in a team that solves maths word problems. Work in short steps, with one calculation in
       each, and end with the number that the problem asks for.
@@ -20,8 +23,7 @@ agents:
       Problem:
       {user_question}
 
-      The analyst's notes:
-      {agent_analyst_current}
+      {colleagues}
 
       Solve the problem step by step.
 
@@ -33,10 +35,6 @@ agents:
       Problem:
       {user_question}
 
-      The analyst's notes:
-      {agent_analyst_current}
-
-      The solver's work:
-      {agent_solver_current}
+      {colleagues}
 
       What is the final answer?

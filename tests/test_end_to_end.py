@@ -12,7 +12,8 @@ from transformers import DynamicCache
 from kvcomm import LLMChat
 from kvcomm_agents.bench.prose import Passages, read_prose
 from kvcomm_agents.cli import main
-from kvcomm_agents.team import Team
+from kvcomm_agents.teams.meeting import meet
+from kvcomm_agents.teams.team import Team
 from tests.support import SMOLLM, error, logit_error, stock_ids, stock_pass, stock_tokens
 
 QUESTION = (
@@ -95,10 +96,10 @@ def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on
         def speak(agent, messages, request):
             reply = llm.replay(messages, passages.take(sizes.randint(16, 40)), agent=agent.name, request=request)
             held.append(llm.engine.stats()["bytes"])
-            return reply
+            return lambda: reply
 
         for _ in range(300):
-            replies = team.run(llm, passages.take(sizes.randint(30, 80)), speak).replies
+            replies = meet(team, llm, passages.take(sizes.randint(30, 80)), speak).replies
             reusing.append(sum(reply.report.reused_tokens > 0 for reply in replies))
             resident.append(process.memory_info().rss)
     peaks = [max(resident[start : start + 50]) // 10**6 for start in range(0, 300, 50)]

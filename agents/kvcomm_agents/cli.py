@@ -11,8 +11,10 @@ from kvcomm import KVCommError
 from kvcomm_agents.commands.check import check
 from kvcomm_agents.commands.demo import demo
 from kvcomm_agents.commands.quality import quality
+from kvcomm_agents.commands.replay import replay
 from kvcomm_agents.commands.run import run
 from kvcomm_agents.commands.speed import speed
+from kvcomm_agents.commands.sweep import report, sweep
 from kvcomm_agents.terminal import note
 
 app = typer.Typer(help="Run and measure teams of LLM agents that share KV cache.", add_completion=False)
@@ -23,6 +25,9 @@ app.command()(check)
 app.add_typer(bench, name="bench")
 bench.command()(speed)
 bench.command()(quality)
+bench.command()(sweep)
+bench.command()(report)
+bench.command()(replay)
 
 
 def _show_version(wanted: bool) -> None:

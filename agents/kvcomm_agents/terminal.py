@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +20,14 @@ ROW_VERSION = 1
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def escape_controls(text: str) -> str:
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
+
+
 def printable(text: str) -> str:
     """Escape control characters, and whatever the terminal's encoding lacks."""
-    text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show(text: str, style: str = "", end: str = "\n") -> None:
@@ -54,24 +58,27 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.1f} ms"
 
 
-def show_calls(title: str, replies: Sequence["Reply"]) -> None:
-    """A row for each agent, summed over its calls."""
+class CallTotals:
+    """Each agent's calls, summed."""
 
-    def row(name: str, calls: Sequence["Reply"]) -> list[str]:
-        reports = [call.report for call in calls]
-        counts = [(report.exact_tokens, report.reused_tokens, report.computed_tokens) for report in reports]
-        reusing = sum(report.reused_tokens > 0 for report in reports)
-        return [
-            name,
-            *(f"{sum(column):,}" for column in zip(*counts, strict=True)),
-            f"{reusing} of {len(calls)}",
-            milliseconds(sum(call.ttft for call in calls)),
-        ]
+    def __init__(self, replies: Iterable["Reply"] = ()) -> None:
+        self._agents: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.add(replies)
 
-    agents = dict.fromkeys(reply.report.agent for reply in replies)
-    rows = [row(agent, [reply for reply in replies if reply.report.agent == agent]) for agent in agents]
-    columns = ["agent", "exact", "reused", "computed", "calls that reused", "time to first token"]
-    show_table(title, columns, [*rows, row("all", replies)])
+    def add(self, replies: Iterable["Reply"]) -> None:
+        for reply in replies:
+            report, sums = reply.report, self._agents[reply.report.agent]
+            sums.update(exact=report.exact_tokens, reused=report.reused_tokens, computed=report.computed_tokens)
+            sums.update(calls=1, reusing=report.reused_tokens > 0, microseconds=round(reply.ttft * 1e6))
+
+    def show(self, title: str = "") -> None:
+        def row(name: str, sums: Counter[str]) -> list[str]:
+            reusing, ttft = f"{sums['reusing']} of {sums['calls']}", milliseconds(sums["microseconds"] / 1e6)
+            return [name, *(f"{sums[kind]:,}" for kind in kinds), reusing, ttft]
+
+        kinds, together = ["exact", "reused", "computed"], sum(self._agents.values(), Counter[str]())
+        rows = [row(*each) for each in (*self._agents.items(), ("all", together))]
+        show_table(title, ["agent", *kinds, "calls that reused", "time to first token"], rows)
 
 
 def show_audits(stats: "Stats") -> None:

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from kvcomm.hf.loading import ModelSource
-from kvcomm_agents.cli import main
 from tests.support import text
 
 TEAM = """
@@ -21,15 +19,6 @@ agents:
   - {{name: second, system: dam fam, user: "{{user_question}}\\n{{agent_first_current}}", max_new_tokens: 5}}
 """
 SMALL = ["--agents", "3", "--system-tokens", "30", "--input-tokens", "60", "--reply-tokens", "40", "--requests", "2"]
-
-
-@pytest.fixture
-def kvcomm(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return (status, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture
@@ -138,8 +127,7 @@ def test_replies_and_a_table_are_shown_and_the_question_stays_text(kvcomm, team)
         ([], "--question TEXT or --input FILE"),
     ],
 )
-def test_a_mistake_is_one_line_before_the_weights_load(kvcomm, team, monkeypatch, flags, cause):
-    monkeypatch.setattr(ModelSource, "model", lambda *_: pytest.fail("the weights were loaded"))
+def test_a_mistake_is_one_line_before_the_weights_load(kvcomm, team, no_weights, flags, cause):
     status, out, err = kvcomm("run", team(), *flags)
     assert (bool(status), out, err.count("\n")) == (True, "", 1)
     assert cause in err
@@ -149,7 +137,7 @@ def test_the_installed_command_reports_a_mistake_without_importing_torch():
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("kvcomm"), "run", "nobody"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1
-    assert done.stderr.endswith("kvcomm: 'nobody' is neither a file nor a shipped team (document, math, review)\n")
+    assert "kvcomm: 'nobody' is neither a file nor a shipped team (brief, choice," in done.stderr.splitlines()[-1]
     assert " torch\n" not in done.stderr
 
 
@@ -205,6 +193,28 @@ def test_a_prompt_that_earlier_replies_overfill_names_its_agent(kvcomm, team):
     status, _, err = kvcomm("run", team(), "--question", text(1, 2020), "--max-new-tokens", 30, "--json")
     assert status == 1
     assert err.startswith("kvcomm: --question: agent second: the prompt is")
+
+
+def test_a_question_that_fails_gets_a_row_and_the_others_still_run(kvcomm, team, tmp_path):
+    (tmp_path / "q.csv").write_text(f"question\n{text(1, 2020)}\nbam")
+    status, out, err = kvcomm("run", team(), "--input", tmp_path / "q.csv", "--max-new-tokens", 30, "--json")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, "q.csv, line 2: agent second" in err, len(second["calls"]), second["error"]) == (1, True, 2, None)
+    assert first["error"].startswith("agent second: the prompt is")
+
+
+@pytest.mark.parametrize("name", ["math", "choice", "code", "document", "brief", "debate", "review"])
+def test_every_shipped_team_takes_a_users_own_table(kvcomm, name, data, model_folder):
+    flags = ["--model", model_folder, "--max-new-tokens", 2, "--json"]
+    found = rows(kvcomm("run", name, "--input", data / "own.csv", *flags))
+    assert [(row["expected"], len(row["calls"]) >= 3) for row in found] == [("Lima", True), ("0.5", True), (None, True)]
+
+
+def test_code_runs_only_when_it_is_allowed(kvcomm, tmp_path, model_folder, sandbox):
+    (tmp_path / "team.yaml").write_text("agents: [{name: a, tool: python}]\nmax_new_tokens: 2")
+    run = ["run", tmp_path / "team.yaml", "--model", model_folder, "--question", "bam"]
+    assert "--run-code" in kvcomm(*run)[2]
+    assert kvcomm(*run, "--run-code")[0] == 0
 
 
 def test_a_terminal_without_unicode_gets_escapes(team):

@@ -7,10 +7,11 @@ from itertools import islice
 from pathlib import Path
 
 from kvcomm import ConfigError, InvalidRequest
-from kvcomm_agents.agent import Agent
-from kvcomm_agents.bench.datasets import Reading, read_hotpotqa, read_squad
-from kvcomm_agents.questions import read_questions
-from kvcomm_agents.team import Team
+from kvcomm_agents.tasks.hotpotqa import Row, read_rows
+from kvcomm_agents.tasks.own import Own
+from kvcomm_agents.tasks.squad import Paragraph, ask_about, read_paragraphs
+from kvcomm_agents.teams.agent import Agent
+from kvcomm_agents.teams.team import Team
 
 WORKLOADS = ("gsm8k", "document", "hotpotqa")
 
@@ -28,11 +29,11 @@ class Case:
 def load_workload(name: str, path: Path, skip: int, limit: int, document_words: int) -> tuple[Team, list[Case]]:
     match name.strip().lower():
         case "gsm8k":
-            team, cases = Team.find("math"), (Case(question.text) for question in read_questions(path, skip + limit))
+            team, cases = Team.find("math"), (Case(question.text) for question in Own().read(path))
         case "document":
-            team, cases = Team.find("document"), (case for case in _documents(read_squad(path), document_words))
+            team, cases = Team.find("document"), (case for case in _documents(read_paragraphs(path), document_words))
         case "hotpotqa":
-            team, cases = Team(agents=(_PASSAGE_READER,)), (_shuffled(row) for row in read_hotpotqa(path))
+            team, cases = Team(agents=(_PASSAGE_READER,)), (_shuffled(row) for row in read_rows(path))
         case _:
             raise ConfigError(f"unknown workload {name!r:.60}; choose from {', '.join(WORKLOADS)}")
     if not (chosen := list(islice(cases, skip, skip + limit))):
@@ -42,17 +43,18 @@ def load_workload(name: str, path: Path, skip: int, limit: int, document_words: 
     return team, chosen
 
 
-def _documents(paragraphs: list[Reading], words: int) -> Iterator[Case]:
-    """Paragraphs in order, joined until they are long enough. None is in two documents."""
-    taken: list[Reading] = []
-    for paragraph in paragraphs:
+def _documents(paragraphs: list[Paragraph], words: int) -> Iterator[Case]:
+    """Paragraphs that have a question, in order, joined until they are long enough. None is in two documents."""
+    taken: list[Paragraph] = []
+    for paragraph in (each for each in paragraphs if each.qas):
         taken.append(paragraph)
-        document = "\n\n".join(text for each in taken for text in each.texts)
+        document = "\n\n".join(each.context.strip() for each in taken)
         if len(document.split()) >= words:
-            yield Case(f"{document}\n\nQuestion: {random.Random(document).choice(taken).question}")
+            yield Case(ask_about([document], random.Random(document).choice(taken).qas[0].question))
             taken = []
 
 
-def _shuffled(row: Reading) -> Case:
-    passages = random.Random(row.question).sample(row.texts, len(row.texts))
-    return Case("\n\n".join([*passages, f"Question: {row.question}"]), row.texts)
+def _shuffled(row: Row) -> Case:
+    question = row.question.strip()
+    passages = random.Random(question).sample(row.passages, len(row.passages))
+    return Case("\n\n".join([*passages, f"Question: {question}"]), row.passages)

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 from kvcomm import InvalidRequest
 from kvcomm.prompt.codec import ChatCodec
-from kvcomm_agents.files import open_text
+from kvcomm_agents.readers.text import open_text
 
 _SHINGLE = 6  # words
 _CHARACTERS_PER_TOKEN = 16  # more than prose has under any tokenizer

@@ -9,12 +9,12 @@ from kvcomm import LLMChat
 from kvcomm.engine.request import Request
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.policies import Policy
-from kvcomm_agents.agent import Agent
 from kvcomm_agents.bench.cases import Case
 from kvcomm_agents.bench.reference import References
 from kvcomm_agents.bench.scoring import Score, generate_along
 from kvcomm_agents.bench.stock import check_comparable
-from kvcomm_agents.team import Team
+from kvcomm_agents.teams.agent import Agent
+from kvcomm_agents.teams.team import Team
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class QualityBench:
         self._llm, self._team, self._policies = llm, team, policies
 
     def run(self, number: int, case: Case) -> Iterator[Scored]:
-        llm, agents, values = self._llm, self._team.order(), self._team.opening_values(case.question)
+        llm, agents, values = self._llm, self._team.cast(), self._team.opening_values(case.question)
         if case.preload:
             llm.preload(case.preload)
         else:
@@ -105,4 +105,4 @@ class QualityBench:
     def _limit(self, agent: Agent) -> int:
         """A reply that no agent reads ends where KL does."""
         limit = agent.max_new_tokens or self._team.max_new_tokens
-        return limit if any(agent.name in other.waits_for for other in self._team.agents) else min(limit, KL_TOKENS)
+        return limit if any(agent.name in other.waits_for for other in self._team.cast()) else min(limit, KL_TOKENS)

@@ -1,14 +1,17 @@
 """`kvcomm demo`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from kvcomm.config import Settings
-from kvcomm_agents.agent import Agent
 from kvcomm_agents.commands import options
-from kvcomm_agents.team import Outcome, Team
-from kvcomm_agents.terminal import milliseconds, note, show, show_audits, show_calls, show_table
+from kvcomm_agents.teams.agent import Agent
+from kvcomm_agents.teams.meeting import Outcome, meet
+from kvcomm_agents.teams.team import Team
+from kvcomm_agents.terminal import CallTotals, milliseconds, note, show, show_audits, show_table
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
@@ -21,10 +24,10 @@ class _Recording(Settings):
     replies: dict[str, str]
 
     def replay(self, llm: "LLMChat", team: Team, salt: str) -> Outcome:
-        def speak(agent: Agent, messages: list[dict[str, str]], request: "Request") -> "Reply":
-            return llm.replay(messages, self.replies[agent.name], agent=agent.name, request=request, salt=salt)
+        def speak(agent: Agent, messages: list[dict[str, str]], request: "Request") -> Callable[[], "Reply"]:
+            return partial(llm.replay, messages, self.replies[agent.name], agent=agent.name, request=request, salt=salt)
 
-        return team.run(llm, self.report, speak)
+        return meet(team, llm, self.report, speak)
 
 
 class _Sample(Settings):
@@ -36,7 +39,7 @@ def demo(model: options.Model = None) -> None:
     """Watch a team read a one-page report under prefix caching, and then with shared KV."""
     from kvcomm import LLMChat
     from kvcomm.hf.loading import silence_transformers
-    from kvcomm_agents.speaking import Speaker
+    from kvcomm_agents.teams.speaking import Speaker
 
     team, sample = Team.find("review"), _Sample.from_yaml(Path(__file__).parents[1] / "demo.yaml")
     name = model or str(team.model)
@@ -45,10 +48,10 @@ def demo(model: options.Model = None) -> None:
     with LLMChat(name, policy="prefix") as exact, LLMChat(name) as shared:
         show(f"{sample.report}\n", "dim")
         show("With prefix caching\n", "bold")
-        for agent in team.agents:  # so that both runs start with the system prompts cached
+        for agent in team.cast():  # so that both runs start with the system prompts cached
             exact.prefill(agent.template.fill(**team.opening_values("")), salt="prefix")
-        before = team.run(exact, sample.report, Speaker(exact, team.max_new_tokens, salt="prefix"))
-        show_calls("", before.replies)
+        before = meet(team, exact, sample.report, Speaker(exact, team.max_new_tokens, salt="prefix"))
+        CallTotals(before.replies).show()
 
         show(f"With {shared.policy}, once it has seen {len(sample.earlier)} other reports\n", "bold")
         started = perf_counter()
@@ -56,8 +59,8 @@ def demo(model: options.Model = None) -> None:
             each.replay(shared, team, "shared")
             shared.engine.drain()
         show(f"(replaying and auditing them took {perf_counter() - started:.0f} s)\n", "dim")
-        after = team.run(shared, sample.report, Speaker(shared, team.max_new_tokens, salt="shared"))
-        show_calls("", after.replies)
+        after = meet(team, shared, sample.report, Speaker(shared, team.max_new_tokens, salt="shared"))
+        CallTotals(after.replies).show()
         shared.engine.drain()
         show_audits(shared.engine.stats())
     _compare(before.replies, after.replies)

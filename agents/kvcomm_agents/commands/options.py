@@ -1,9 +1,14 @@
-"""Flags that several subcommands take."""
+"""Flags that several subcommands take, and what they stand for."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
+
+from kvcomm import KVCommConfig
+
+if TYPE_CHECKING:
+    from kvcomm import LLMChat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL, _ANCHOR = "Model", "The anchor policy"
@@ -22,6 +27,8 @@ TrustRemoteCode = Annotated[
 ]
 Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. Default: a quarter of what is free.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
+MaxNewTokens = Annotated[int | None, Option(min=1, help="The longest reply, for every agent.")]
+RunCode = Annotated[bool, Option("--run-code", help="Run code that the model writes, in bubblewrap.")]
 Policies = Annotated[
     list[str] | None,
     Option(help="A policy to measure, such as epic or epic:tokens=8; repeat it, or use commas. Default: all."),
@@ -41,3 +48,19 @@ Window = Annotated[
 def given(**flags: Any) -> Mapping[str, Any]:
     """The flags that were set."""
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def engine_config(in_file: KVCommConfig | None, memory: str | None) -> KVCommConfig | None:
+    return in_file if memory is None else KVCommConfig(**{**dict(in_file or ()), "memory": memory})
+
+
+def open_chat(
+    model: str, revision: str | None, dtype: str | None, device_map: str | None, trust_remote_code: bool, **chat: Any
+) -> "LLMChat":
+    from kvcomm import LLMChat
+    from kvcomm.hf.loading import silence_transformers
+
+    silence_transformers()
+    return LLMChat(
+        model, dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code, **chat
+    )

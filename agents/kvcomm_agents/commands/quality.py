@@ -11,7 +11,7 @@ from kvcomm import ConfigError, InvalidRequest, KVCommConfig
 from kvcomm.errors import named_in_errors
 from kvcomm_agents.bench.cases import load_workload
 from kvcomm_agents.commands import options
-from kvcomm_agents.commands.policies import read_policies
+from kvcomm_agents.policies import read_policies
 from kvcomm_agents.terminal import note, show, show_json
 
 
@@ -36,7 +36,7 @@ def quality(
 ) -> None:
     """How far each policy strays from the stock model, and how soon its first token comes."""
     team, cases = load_workload(workload, path, skip, limit, document_words)
-    team = team.model_copy(update=options.given(max_new_tokens=max_new_tokens))
+    team = team.changed(**options.given(max_new_tokens=max_new_tokens))
     config = KVCommConfig(**options.given(memory=memory))
     policies = read_policies(policy, options.given(max_kl=max_kl, threshold=threshold))
     if plot:
@@ -46,19 +46,18 @@ def quality(
 
         plotting.check_plot_path(plot)
 
-    from kvcomm import LLMChat
     from kvcomm.hf.loading import ModelSource, silence_transformers
     from kvcomm_agents.bench.machine import machine
     from kvcomm_agents.bench.quality import QualityBench
     from kvcomm_agents.bench.quality_report import show_summaries, summarise
-    from kvcomm_agents.lengths import check_lengths
+    from kvcomm_agents.teams.lengths import check_lengths
 
     silence_transformers()
     name = options.DEFAULT_MODEL if model is None else model
     questions = {f"case {skip + number}": case.question for number, case in enumerate(cases, 1)}
     tokenizer = check_lengths(ModelSource.of(name, revision, trust_remote_code), team, questions.items())
-    loading = options.given(dtype=dtype, device_map=device_map, revision=revision, trust_remote_code=trust_remote_code)
-    with LLMChat(name, tokenizer, config=config, **loading) as llm:
+    loading = (name, revision, dtype, device_map, trust_remote_code)
+    with options.open_chat(*loading, tokenizer=tokenizer, config=config) as llm:
         bench, calls = QualityBench(llm, team, policies), []
         for number, case in enumerate(cases, 1):
             note(f"case {number} of {len(cases)}")

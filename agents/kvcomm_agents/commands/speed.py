@@ -8,7 +8,7 @@ from typer import Option
 
 from kvcomm import ConfigError, KVCommConfig
 from kvcomm_agents.commands import options
-from kvcomm_agents.commands.policies import read_policies
+from kvcomm_agents.policies import read_policies
 from kvcomm_agents.terminal import note
 
 

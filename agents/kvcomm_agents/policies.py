@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from kvcomm import ConfigError
@@ -35,3 +36,18 @@ def read_policies(texts: list[str] | None, flags: Mapping[str, Any]) -> dict[str
         label: resolve_policy({**{flag: flags[flag] for flag in flags if flag in settings_of(spec["name"])}, **spec})
         for label, spec in typed.items()
     }
+
+
+def read_policy_grid(texts: list[str], grid: Mapping[str, list[str]]) -> dict[str, "Policy"]:
+    """The same with several values for each flag. A policy is taken with every combination of those that it has."""
+    from kvcomm.policies.registry import settings_of
+
+    expanded, used = list[str](), set[str]()
+    for label in read_policies(texts, {flag: values[0] for flag, values in grid.items() if values}):
+        spec = read_policy(label)
+        flags = [flag for flag in grid if grid[flag] and flag in settings_of(spec["name"]) and flag not in spec]
+        expanded += map(":".join, product([label], *([f"{flag}={each}" for each in grid[flag]] for flag in flags)))
+        used.update(flags)
+    if unused := grid.keys() - used:
+        raise ConfigError(f"--{min(unused).replace('_', '-')} would change no policy")
+    return read_policies(expanded, {})

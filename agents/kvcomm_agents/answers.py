@@ -1,0 +1,55 @@
+"""Finding the final answer in a reply, in a form that can be compared. A reply without one gives ""."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
+
+NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?[$£€]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+_MARKED = re.compile(r"####(?!\s*[A-Za-z#])|\\boxed\{")
+_LETTERS = (
+    re.compile(r"(?i:answer|option|choice)(?:\s+is)?[\s:*]*(?i:option\s+)?[(\[]?([A-D])(?!\w)(?<!A(?= (?!is )[a-z]))"),
+    re.compile(r"\A[\s*(\[]*([A-Da-d])[*\])]*(?:[.:,)](?!\w)|[ \t]*$)", re.MULTILINE),
+    re.compile(r"(?<![\w.])\(?([A-D])(?:\)|\.(?!\w))"),
+)
+_FENCED = re.compile(r"^([ \t]*)```[^\n`]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def number(reply: str) -> str:
+    """The first after a #### or \\boxed mark, and otherwise the last."""
+    *before, after = _MARKED.split(reply)
+    found = NUMBER.findall(after)[:1] if before else []
+    if not (found := found or NUMBER.findall(reply)[-1:]):
+        return ""
+    plain = format(Decimal(re.sub(r"[$£€,]", "", found[0]).replace("\u2212", "-")), "f")
+    return plain.rstrip("0").rstrip(".") if "." in plain else plain
+
+
+def letter(reply: str) -> str:
+    """From A to D: the last that is called the answer, or else the one that opens the reply, or the only one."""
+    called, opening, listed = (pattern.findall(reply) for pattern in _LETTERS)
+    found: list[str] = called[-1:] or opening or (listed if len(set(listed)) == 1 else [])
+    return found[0].upper() if found else ""
+
+
+def code(reply: str, defining: str = r"\w+") -> str:
+    """The last fenced block that defines the function `defining`, or else the first, or else the whole reply."""
+    blocks = [re.sub(rf"(?m)^{indent}", "", block) for indent, block in _FENCED.findall(reply)] or [reply]
+    found: list[str] = [block for block in blocks if re.search(rf"(?m)^def {defining}\(", block)][-1:] or blocks
+    return found[0].strip("\n").rstrip()
+
+
+def text(reply: str) -> str:
+    """As SQuAD's evaluation compares answers (Rajpurkar et al.): without case, punctuation and articles."""
+    return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", reply.lower().translate(_NO_PUNCTUATION)).split())
+
+
+def word_f1(found: str, wanted: str) -> float:
+    left, right = found.split(), wanted.split()
+    return 2 * (Counter(left) & Counter(right)).total() / (len(left) + len(right)) if left or right else 1.0
+
+
+FORMS: dict[str, Callable[[str], str]] = {"number": number, "letter": letter, "code": code, "text": text}

@@ -1,0 +1,69 @@
+"""`kvcomm bench replay`."""
+
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kvcomm import InvalidRequest
+from kvcomm_agents.commands import options
+from kvcomm_agents.policies import read_policies
+from kvcomm_agents.readers.conversations import read_conversations
+from kvcomm_agents.terminal import note, show, show_json
+
+
+def replay(
+    path: Annotated[Path, Option("--input", help="A .json or .jsonl file of conversations, or a folder of them.")],
+    policy: Annotated[
+        list[str] | None, Option(help="Policies to measure beside prefix, with commas. Default: learned.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only this many conversations.")] = None,
+    kl: Annotated[bool, Option(help="Measure KL, for which the stock model answers every turn too.")] = True,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    max_kl: options.MaxKL = None,
+    threshold: options.Threshold = None,
+) -> None:
+    """Time to first token over recorded conversations, each turn from its speaker's own system prompt."""
+    count = sum(1 for _ in islice(read_conversations(path), limit))  # so that a bad one is named first
+    config = options.engine_config(None, memory)
+    policies = read_policies(["prefix", *(policy or ["learned"])], options.given(max_kl=max_kl, threshold=threshold))
+
+    from kvcomm_agents.bench.machine import machine
+    from kvcomm_agents.bench.replay import ReplayBench, check_fits
+    from kvcomm_agents.bench.replay_report import Totals, show_figures
+
+    name, totals, skipped = options.DEFAULT_MODEL if model is None else model, Totals(), 0
+    with options.open_chat(name, revision, dtype, device_map, trust_remote_code, config=config) as llm:
+        bench = ReplayBench(llm, policies, scored=kl)
+        for number, conversation in enumerate(islice(read_conversations(path), limit), 1):
+            note(f"conversation {number} of {count}")
+            try:
+                check_fits(conversation, llm._codec)
+            except InvalidRequest as error:
+                skipped += 1
+                note(f"kvcomm: skipped {conversation.where}: {error}")
+                if as_json:
+                    show_json({"kind": "skipped", "conversation": conversation.where, "reason": str(error)})
+                continue
+            for turn in bench.run(conversation):
+                totals.add(turn)
+                if as_json:
+                    show_json({"kind": "turn", **asdict(turn)})
+        hardware = machine(llm)
+    if not (figures := totals.figures(policies)):
+        raise InvalidRequest(f"no conversation in {path} could be replayed")
+    if as_json:
+        for row in figures:
+            show_json({"kind": "policy", **asdict(row)})
+        show_json({"kind": "summary", "model": name, "conversations": count - skipped, "skipped": skipped, **hardware})
+    else:
+        show(f"{count - skipped} of {count} conversations, {Path(name).name}, {hardware['dtype']}\n")
+        show_figures(figures)

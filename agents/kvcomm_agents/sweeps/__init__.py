@@ -1,0 +1,1 @@
+"""Tasks under several policies, teams and settings: running them, and reporting on them."""

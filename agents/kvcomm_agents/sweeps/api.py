@@ -1,0 +1,100 @@
+"""`sweep`: what `kvcomm bench sweep` does, from Python, and so for policies of your own."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvcomm import ConfigError
+from kvcomm_agents.policies import read_policy
+from kvcomm_agents.sandbox import sandbox_for
+from kvcomm_agents.sweeps.journal import Journal
+from kvcomm_agents.sweeps.plan import ByTask, TeamSpec, make_plan, plan_blocks, runs_code
+from kvcomm_agents.sweeps.results import Results
+
+if TYPE_CHECKING:
+    from kvcomm import LLMChat
+    from kvcomm.policies import Policy
+    from kvcomm.policies.registry import PolicySpec
+
+DEFAULT_POLICIES = ("prefix", "anchor", "learned")
+
+
+def sweep(
+    llm: "LLMChat",
+    inputs: Mapping[str, str | PathLike[str]],
+    policies: "Iterable[PolicySpec] | Mapping[str, PolicySpec]" = DEFAULT_POLICIES,
+    *,
+    out: str | PathLike[str] | None = None,
+    team: TeamSpec | None = None,
+    agents: int | Iterable[int] = (),
+    topology: str | Iterable[str] = (),
+    rounds: int | Iterable[int] = (),
+    limit: int | Mapping[str, int] | None = None,
+    skip: int | Mapping[str, int] = 0,
+    sample: bool = False,
+    seed: int = 0,
+    temperature: float = 0,
+    max_new_tokens: int | None = None,
+    run_code: bool = False,
+    progress: bool = True,
+) -> Results:
+    """Take each task's questions through teams under each policy. `inputs` maps a task's name to its file.
+
+    `policies` are names, objects or dicts of settings; a mapping gives each a label. The other keywords are the flags
+    of `kvcomm bench sweep`. Without `out`, the results last as long as the object that is returned.
+    """
+    from kvcomm import LLMChat
+    from kvcomm_agents.sweeps.running import run_plan
+
+    if not isinstance(llm, LLMChat):
+        raise ConfigError(f"sweep takes an LLMChat, got {type(llm).__name__}")
+    if not isinstance(inputs, Mapping):
+        raise ConfigError("inputs must map tasks to files, as in {'gsm8k': 'test.jsonl'}")
+    variations = {"topology": _listed(topology), "size": _listed(agents), "rounds": _listed(rounds)}
+    teams: ByTask[TeamSpec] = {} if team is None else {None: team}
+    blocks = plan_blocks(
+        inputs, teams, _by_task(limit), _by_task(skip), seed if sample else None, variations, max_new_tokens
+    )
+    sandbox = sandbox_for(runs_code(blocks), run_code, "run_code=True")
+    plan = make_plan(blocks, _labelled(policies), sandbox, temperature, seed)
+    model = {"name": llm.model.config.name_or_path or type(llm.model).__name__, "dtype": str(llm.model.dtype)}
+    with ExitStack() as cleanup:
+        if out is None:
+            out = Path(tempfile.mkdtemp(prefix="kvcomm-"), "results.jsonl")
+            cleanup.callback(shutil.rmtree, out.parent, ignore_errors=True)
+        run_plan(llm, plan, Journal(Path(out).expanduser(), plan.config(model)), progress)
+        results = Results(out)
+        weakref.finalize(results, cleanup.pop_all().close)
+    return results
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _by_task(setting: Any) -> dict[str | None, Any]:
+    if isinstance(setting, Mapping):
+        return dict(setting)
+    return {} if setting is None else {None: setting}
+
+
+def _labelled(policies: Any) -> dict[str, "Policy"]:
+    from kvcomm.policies.registry import resolve_policy
+
+    def resolved(spec: Any) -> "Policy":
+        return resolve_policy(read_policy(spec) if isinstance(spec, str) else spec)
+
+    if isinstance(policies, Mapping):
+        return {str(label): resolved(spec) for label, spec in policies.items()}
+    labelled: dict[str, Policy] = {}
+    for spec in _listed(policies):
+        policy = resolved(spec)
+        if (label := spec.strip().lower() if isinstance(spec, str) else policy.name) in labelled:
+            raise ConfigError(f"two policies are called {label!r}; give them as a mapping from labels to policies")
+        labelled[label] = policy
+    return labelled

@@ -1,0 +1,74 @@
+"""The rows of a results file."""
+
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import pydantic
+
+if TYPE_CHECKING:
+    from kvcomm.engine.results import Reply
+
+FORMAT_VERSION = 1
+
+
+class Start(pydantic.BaseModel):
+    """The first row, and the first after each resumption."""
+
+    version: int = FORMAT_VERSION
+    kind: Literal["start"] = "start"
+    started: str
+    config: dict[str, Any]  # all that a resumed run must have in common with this one
+    inputs: dict[str, str]
+    machine: dict[str, Any]
+    reference: str  # the exact policy
+    planned: int  # results
+
+
+class Span(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(from_attributes=True)
+
+    start: int
+    end: int
+    kind: Literal["exact", "reused", "computed"]
+    producer: str | None
+    reason: str | None
+    text: str
+
+
+class Call(pydantic.BaseModel):
+    agent: str
+    policy: str
+    text: str
+    finish_reason: str
+    ttft: float
+    prompt_tokens: int
+    exact_tokens: int
+    reused_tokens: int
+    computed_tokens: int
+    spans: list[Span]
+
+    @classmethod
+    def of(cls, reply: "Reply") -> Self:
+        return cls(**vars(reply.report), text=reply.text, finish_reason=reply.finish_reason, ttft=reply.ttft)
+
+
+class Result(pydantic.BaseModel):
+    """One question, through one team, under one policy."""
+
+    version: int = FORMAT_VERSION
+    kind: Literal["result"] = "result"
+    task: str
+    team: str
+    policy: str
+    number: int
+    where: str
+    question: str
+    expected: list[str]
+    reply: str | None = None  # the team's
+    answer: str | None = None  # what the task found in it
+    scores: dict[str, float] = {}
+    same_answer: bool | None = None  # as the reference's; None if that failed
+    same_reply: bool | None = None
+    seconds: float = 0  # from the first call to the team's reply
+    audit_seconds: float = 0  # after that
+    error: str | None = None
+    calls: list[Call] = []

@@ -1,0 +1,1 @@
+"""Teams of agents: how they are described, wired and run."""

@@ -1,0 +1,81 @@
+"""An agent: a name, a template, and perhaps a tool."""
+
+import re
+from functools import cached_property
+from typing import Any, Self
+
+import pydantic
+
+from kvcomm import ConfigError, Template
+from kvcomm.config import Settings
+from kvcomm.prompt.template import Placeholder
+from kvcomm_agents.teams.tools import TOOLS
+
+COLLEAGUES = re.compile(r"(?<!\{)\{colleagues\}(\n*)")
+
+
+def one_of(value: Any, choices: Any, what: str) -> Any:
+    """A name in any letter case, or None."""
+    name = value if value is None else str(value).strip().lower()
+    if name is not None and name not in choices:
+        raise ConfigError(f"unknown {what} {value!r:.60}; choose from {', '.join(choices)}")
+    return name
+
+
+class Changeable(Settings):
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
+
+    def changed(self, **settings: Any) -> Self:
+        """A copy that is checked like the original, and keeps nothing that was worked out from it."""
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | settings)
+
+
+class Agent(Changeable):
+    name: str
+    system: str | None = None
+    user: str = "{user_question}"
+    max_new_tokens: pydantic.PositiveInt | None = None
+    tool: str | None = None
+    heading: str | None = None  # over its reply, among another agent's {colleagues}
+    final: bool = False  # it speaks only in the last round
+
+    @pydantic.field_validator("user", "system", mode="before")
+    @classmethod
+    def _explain_bare_braces(cls, text: Any) -> Any:
+        if isinstance(text, dict):
+            raise ConfigError('YAML reads a text that starts with "{" as a mapping; put it in quotes')
+        return text
+
+    @pydantic.field_validator("tool", mode="before")
+    @classmethod
+    def _check_tool(cls, tool: Any) -> Any:
+        return one_of(tool, TOOLS, "tool")
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if not re.fullmatch(r"[\w-]+", self.name):
+            raise ConfigError(f"the name {self.name!r} must be letters, digits, _ and -, to fit in a placeholder")
+        if COLLEAGUES.search(self.system or ""):
+            raise ConfigError("{colleagues} belongs in `user`, not in `system`")
+        self.template  # noqa: B018 (making it checks the placeholders)
+        return self
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(system=self.system, user=COLLEAGUES.sub("", self.user))
+
+    @property
+    def placeholders(self) -> list[Placeholder]:
+        return [Placeholder.parse(name) for name in self.template.placeholders]
+
+    @property
+    def waits_for(self) -> list[str]:
+        """The agents whose reply or tool result in the same round it reads."""
+        return [name for each in self.placeholders if (name := each.agent or each.condition) and not each.history]
+
+    def reading(self, colleagues: str) -> Self:
+        """With this text in place of {colleagues}, or at the end."""
+        if not COLLEAGUES.search(self.user):
+            return self.changed(user=f"{self.user.rstrip()}\n\n{colleagues}") if colleagues else self
+        user = COLLEAGUES.sub(lambda found: colleagues and colleagues + found[1], self.user)
+        return self.changed(user=user if colleagues else user.rstrip("\n"))

@@ -1,0 +1,55 @@
+"""Tools. Each is given an agent's reply, and its result fills that agent's `{condition_...}` placeholders."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kvcomm_agents import answers
+from kvcomm_agents.sandbox import Sandbox
+
+_TERM = r"[( ]{0,8}\d{1,15}(?:\.\d{1,15})?[) ]{0,8}"
+_SUM = re.compile(rf"(?<![\w.]){_TERM}(?:[-+*/]{_TERM}){{1,20}}")
+_SIGNS = str.maketrans("\u00d7\u00f7\u2212", "*/-", "$£€")
+_MOST_SUMS = 20
+_OPERATORS: dict[type, Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+def calculator(reply: str, sandbox: Sandbox | None) -> str:
+    """Works out the arithmetic that is written in the reply. It runs nothing."""
+    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", re.sub(r"(?<=\d )x(?= \d)", "*", reply.translate(_SIGNS)))
+    results = []
+    for found in dict.fromkeys(map(_balanced, _SUM.findall(plain))):
+        with suppress(SyntaxError, ValueError, ArithmeticError):
+            results.append(f"{found} = {_value(ast.parse(found, mode='eval').body):.12g}")
+    return "\n".join(results[:_MOST_SUMS]) or "(no arithmetic)"
+
+
+def python(reply: str, sandbox: Sandbox | None) -> str:
+    """Runs the reply's code, and gives what it printed."""
+    assert sandbox
+    return sandbox.run(answers.code(reply)).output or "(no output)"
+
+
+TOOLS = {"calculator": calculator, "python": python}
+
+
+def _balanced(expression: str) -> str:
+    """Without the bracket of a remark that it opens or closes."""
+    extra = expression.count("(") - expression.count(")")
+    return (expression.lstrip("( ") if extra > 0 else expression.rstrip(") ") if extra else expression).strip()
+
+
+def _value(node: Any) -> float:
+    if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
+        return node.value
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        return _OPERATORS[type(node.op)](_value(node.left), _value(node.right))
+    raise ValueError("not arithmetic")
