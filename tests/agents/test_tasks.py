@@ -96,6 +96,13 @@ def test_mmlu_as_people_save_it(read, content):
     assert read("q.csv", content, "mmlu") == [("Why?\nA. w\nB. x\nC. y\nD. None", "B")]
 
 
+@pytest.mark.parametrize("mark", ";|\t")
+def test_a_cell_full_of_another_separator_stays_one_cell(read, mark):
+    crowded = f"Is {mark.join('stuvwxyz')} right?"
+    rows = read("q.csv", f"{crowded},w,x,y,z,A\nWhy?,w,x,y,z,B\n", "mmlu")
+    assert [(text.splitlines()[0], answer) for text, answer in rows] == [(crowded, "A"), ("Why?", "B")]
+
+
 def test_mmlu_takes_a_folder_of_subjects(tmp_path):
     for name in ("b_test.csv", "a_test.csv", "LICENSE", "._a_test.csv"):
         (tmp_path / name).write_text(f"{name},w,x,y,z,A")

@@ -20,14 +20,15 @@ _LONGEST_CELL = 10_000_000
 def table_rows(path: Path, fits: Callable[[list[str]], bool], wanted: str) -> Iterator[tuple[str, list[str]]]:
     """Where each row that isn't empty begins, and its cells, trimmed.
 
-    The separator is the one under which a row near the top `fits`; `wanted` describes such a row.
+    The separator is the one under which most rows near the top pass `fits`, since one cell may be full of any other.
+    `wanted` describes such a row.
     """
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     with open_text(path) as file:
         top = list(islice(file, _TOP))
-    widths = {separator: _fitting_width(top, separator, fits) for separator in (_NO_SEPARATOR, *_SEPARATORS)}
-    separator = max(widths, key=widths.__getitem__)  # so that in a table of one column, a comma is text
-    if not widths[separator]:
+    found = {separator: _fitting(top, separator, fits) for separator in (_NO_SEPARATOR, *_SEPARATORS)}
+    separator = max(found, key=found.__getitem__)  # the first of equals: in a table of one column, a comma is text
+    if not any(found[separator]):
         raise InvalidRequest(f"{path}, lines 1 to {max(1, len(top))}: expected {wanted}")
     with open_text(path) as file:
         reader, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), 1
@@ -40,9 +41,11 @@ def table_rows(path: Path, fits: Callable[[list[str]], bool], wanted: str) -> It
             raise InvalidRequest(f"{path}, line {line}: not valid CSV ({error}); check its quotes") from None
 
 
-def _fitting_width(lines: list[str], separator: str, fits: Callable[[list[str]], bool]) -> int:
+def _fitting(lines: list[str], separator: str, fits: Callable[[list[str]], bool]) -> tuple[int, int]:
+    """How many rows fit, and the width of the first."""
+    widths = []
     with suppress(csv.Error):
         for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
             if fits([cell.strip() for cell in row]):
-                return len(row)
-    return 0
+                widths.append(len(row))
+    return len(widths), widths[0] if widths else 0

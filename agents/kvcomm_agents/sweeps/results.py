@@ -61,4 +61,5 @@ class Results:
         return summarise(read_rows(self.path))
 
     def _results(self) -> Iterator[Result]:
-        return (row for row in read_rows(self.path) if isinstance(row, Result))
+        """A generator of this object's, so that a temporary file outlives the loop that reads it."""
+        yield from (row for row in read_rows(self.path) if isinstance(row, Result))
