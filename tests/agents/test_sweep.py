@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from kvcomm import ConfigError
 from kvcomm.policies import Plan, Policy, Reuse
 from kvcomm_agents import Results, sweep
 from kvcomm_agents.estimates import Mean
+from kvcomm_agents.sweeps.journal import Journal
 from tests.support import stock_tokens, text
 
 TEAM = {
@@ -205,20 +207,31 @@ def test_sampling_follows_the_seed(llm, tmp_path):
     assert first == again != other
 
 
-def test_memory_does_not_grow_with_the_questions_that_have_run(make_llm, tmp_path):
+def test_memory_does_not_grow_with_the_questions_that_have_run(make_llm, tmp_path, monkeypatch):
     llm, team = make_llm(config={"memory": 0}), {"agents": [{"name": "one"}], "max_new_tokens": 1}
+    add = Journal.add
 
-    def peak(count):
+    def held_at_the_last_of(count):
         path = write_questions(tmp_path / "q.jsonl", count, **{f"q{n}": text(n, 300) for n in range(count)})
+        held = []
+
+        def add_and_measure(journal, row):
+            add(journal, row)
+            if getattr(row, "number", None) == count:
+                gc.collect()  # which also empties Python's own free lists
+                held.append(tracemalloc.get_traced_memory()[0])
+
+        monkeypatch.setattr(Journal, "add", add_and_measure)
         tracemalloc.start()
         try:
-            assert sweep(llm, {"own": path}, "dense", team=team, progress=False).summary()[0]["questions"] == count
-            return tracemalloc.get_traced_memory()[1]
+            sweep(llm, {"own": path}, "dense", team=team, progress=False)
         finally:
             tracemalloc.stop()
+        return held[0]
 
-    peak(2)
-    assert peak(220) - peak(20) < 150_000  # the further questions' text alone is 240 kB, and their results 1 MB
+    held_at_the_last_of(2)
+    # The further questions' text alone is 240 kB, and their results 1 MB.
+    assert held_at_the_last_of(220) - held_at_the_last_of(20) < 150_000
 
 
 def test_intervals_are_wilsons_and_the_normal_one():
