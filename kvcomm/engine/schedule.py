@@ -64,7 +64,8 @@ def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> Sc
     listed = list(labels)
     edges = [0, *(np.flatnonzero(np.diff(painted)) + 1).tolist(), len(painted)]
     spans = tuple(
-        Span(start, end, *listed[painted[start]], prompt.text_of(start, end)) for start, end in pairwise(edges)
+        Span(start, end, text=prompt.text_of(start, end), **listed[painted[start]]._asdict())
+        for start, end in pairwise(edges)
     )
     computed = np.flatnonzero(np.array([label.kind == "computed" for label in listed])[painted])
     reused = len(painted) - exact - len(computed)
