@@ -34,10 +34,10 @@ def tables(task: Sequence[Figures]) -> Iterator[Table]:
             ],
         )
         costs = {
-            "calls that reused": ("reusing_calls", ".0%"),
-            "tokens reused": ("reused_tokens", ".0%"),
+            "calls that\nreused": ("reusing_calls", ".0%"),
+            "tokens\nreused": ("reused_tokens", ".0%"),
             "first tokens, s": ("ttft", ".2f"),
-            "times faster": ("speedup", ".2f"),
+            "times\nfaster": ("speedup", ".2f"),
             "end to end, s": ("seconds", ".1f"),
             "audits, s": ("audit_seconds", ".1f"),
         }
