@@ -8,18 +8,24 @@ from decimal import Decimal
 
 NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?[$£€]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
-_MARKED = re.compile(r"####(?!\s*[A-Za-z#])|\\boxed\{")
+_MARKED = re.compile(r"####(?!\s*[A-Za-z#]| *\d+[.)] +[*A-Za-z])|\\boxed\{")  # but not a Markdown heading
+_LATEX_COMMA = re.compile(r"\{,\}|,\\!")
+_NAMED = r"(?:\s+is)?[\s:*]*(?i:option\s+)?[(\[]?([A-D])(?!\w)(?<!A(?= (?!(?:is|as|because|since) )[a-z]))"
 _LETTERS = (
-    re.compile(r"(?i:answer|option|choice)(?:\s+is)?[\s:*]*(?i:option\s+)?[(\[]?([A-D])(?!\w)(?<!A(?= (?!is )[a-z]))"),
+    re.compile(rf"(?i:answer){_NAMED}"),
+    re.compile(r"\b([A-D])[*)]* is (?:the )?(?:right|correct|best|answer)\b"),
+    re.compile(rf"(?i:option|choice){_NAMED}(?![*)]* is (?:not|wrong|incorrect))"),
     re.compile(r"\A[\s*(\[]*([A-Da-d])[*\])]*(?:[.:,)](?!\w)|[ \t]*$)", re.MULTILINE),
     re.compile(r"(?<![\w.])\(?([A-D])(?:\)|\.(?!\w))"),
 )
-_FENCED = re.compile(r"^([ \t]*)```[^\n`]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(r"^([ \t]*+)[^\n`]*```[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+_AROUND_A_WORD = ",;:!?\"'`*()[]\u2018\u2019\u201c\u201d"
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def number(reply: str) -> str:
     """The first after a #### or \\boxed mark, and otherwise the last."""
+    reply = _LATEX_COMMA.sub(",", reply)
     *before, after = _MARKED.split(reply)
     found = NUMBER.findall(after)[:1] if before else []
     if not (found := found or NUMBER.findall(reply)[-1:]):
@@ -30,8 +36,8 @@ def number(reply: str) -> str:
 
 def letter(reply: str) -> str:
     """From A to D: the last that is called the answer, or else the one that opens the reply, or the only one."""
-    called, opening, listed = (pattern.findall(reply) for pattern in _LETTERS)
-    found: list[str] = called[-1:] or opening or (listed if len(set(listed)) == 1 else [])
+    called, praised, named, opening, listed = (pattern.findall(reply) for pattern in _LETTERS)
+    found: list[str] = (called or praised or named)[-1:] or opening or (listed if len(set(listed)) == 1 else [])
     return found[0].upper() if found else ""
 
 
@@ -43,7 +49,13 @@ def code(reply: str, defining: str = r"\w+") -> str:
 
 
 def text(reply: str) -> str:
-    """As SQuAD's evaluation compares answers (Rajpurkar et al.): without case, punctuation and articles."""
+    """Without case, articles and the punctuation around words. 1/2, -3 and C++ keep theirs."""
+    words = (word.lstrip(_AROUND_A_WORD).rstrip(_AROUND_A_WORD + ".") for word in reply.lower().split())
+    return " ".join(word for word in words if word not in ("", "a", "an", "the"))
+
+
+def bare_words(reply: str) -> str:
+    """As SQuAD's evaluation compares answers (Rajpurkar et al.): without case, articles and any punctuation."""
     return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", reply.lower().translate(_NO_PUNCTUATION)).split())
 
 

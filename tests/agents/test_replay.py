@@ -30,6 +30,8 @@ def turns(path):
         ("a.json", json.dumps({"model": "m", "Messages": LOG}, indent=1)),
         ("a.json", json.dumps([{"messages": [{**each, "role": each["role"].title()} for each in LOG]}])),
         ("a.jsonl", "\n" + json.dumps({"messages": LOG})),
+        ("a.json", json.dumps([LOG])),
+        ("a.jsonl", json.dumps(LOG)),
         ("a.jsonl", "\n".join(map(json.dumps, LOG))),
     ],
 )

@@ -117,6 +117,8 @@ def test_mmlu_takes_a_folder_of_subjects(tmp_path):
         ("own", "q.jsonl", '{"prompt": "a"}', "the keys here are .'prompt'."),
         ("own", "q.jsonl", '{"question": " "}', "isn't empty"),
         ("own", "q.jsonl", '{"question": "\\ud800"}', "line 1: 'question'"),
+        ("own", "q.jsonl", '{"question": "a", "answer": "\\ud83d"}', "line 1: 'answer' holds half"),
+        ("hotpotqa", "q.json", '[{"question": "a", "context": [["b", ["\\ud83d"]]]}]', "line 1: .* holds half"),
         ("own", "q.jsonl", '{"question": "a", "answer": [1]}', "'answer' must be text or a number"),
         ("own", "q.jsonl", '{"question": "a", "question": "b"}', "given twice"),
         ("own", "q.jsonl", '{"question": "é"}'.encode("utf-16"), "save it as UTF-8"),
@@ -169,6 +171,9 @@ def test_questions_from_a_pipe_can_be_gone_through_twice(tmp_path):
         ("#### 7\nCheck: 14 / 2", "7"),
         ("#### Step 1\nIt is 100", "100"),
         ("\\boxed{12} in 3 days", "12"),
+        ("#### 1. Count\n9\n#### 2. Multiply\n9 * 2 = 18", "18"),
+        ("\\boxed{1{,}200}", "1200"),
+        ("\\boxed{70,\\!000}", "70000"),
         ("none", ""),
     ],
 )
@@ -186,6 +191,9 @@ def test_the_number_in_a_reply(reply, wanted):
         ("Option A is wrong. Answer: D", "D"),
         ("I would pick B) since it fits", "B"),
         ("The answer is A cat", ""),
+        ("The answer is B. Option A is wrong.", "B"),
+        ("The answer is A because it fits", "A"),
+        ("Choice C is wrong, and D is the right answer", "D"),
         ("A. w\nB. x\nThe answer is B", "B"),
         ("Either B. or C.", ""),
         ("It is carbon dioxide.", "B"),
@@ -194,6 +202,20 @@ def test_the_number_in_a_reply(reply, wanted):
 )
 def test_the_choice_in_a_reply(reply, wanted, data):
     assert TASKS["mmlu"].answer(next(TASKS["mmlu"].read(data / "mmlu.csv")), reply) == wanted
+
+
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("1/2", "1/2.", "12"),
+        ("1.5 kg", "**1.5 KG**", "15 kg"),
+        ("-3 C", "(-3 C)", "3 C"),
+        ("C++", '"C++"', "C#"),
+        ("the Danube", "Danube!", "the Rhine"),
+    ],
+)
+def test_an_own_answer_keeps_the_signs_that_mean_something(expected, right, wrong):
+    assert [marks("own", Question("", "", (expected,)), reply) for reply in (right, wrong)] == [(1,), (0,)]
 
 
 def test_f1_is_by_words_and_hotpotqa_gives_no_part_marks_for_yes_or_no():
@@ -208,6 +230,8 @@ def test_f1_is_by_words_and_hotpotqa_gives_no_part_marks_for_yes_or_no():
         ("Here:\n```python\ndef four_times(n):\n    return twice(twice(n))\n```\nUse:\n```\nfour_times()\n```", 1),
         ("1. Code:\n   ```py\n   def four_times(n):\n       return 4 * n", 1),
         ("return 4 * n", 1),
+        ("Sure: ```python\ndef four_times(n):\n    return 4 * n```\nDone.", 1),
+        ("from __future__ import annotations\ndef four_times(n: Any):\n    return 4 * n", 1),
         ("def four_times(n):\n    return 4 * n\nif __name__ == '__main__':\n    input()", 1),
         ("def four_times(n):\n    return 5 * n", 0),
         ("def four_times(n):\n    raise SystemExit(0)", 0),

@@ -42,13 +42,19 @@ class _Message(Record):
     @property
     def text(self) -> str:
         """Tool calls are text too, so that any chat template takes them."""
-        calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in self.tool_calls or ())
+        functions = (call.get("function", call) for call in self.tool_calls or ())
+        calls = (json.dumps(function, ensure_ascii=False, sort_keys=True) for function in functions)
         return "\n".join(filter(None, (self.content, *calls)))
 
 
 class _Log(Record):
     messages: list[_Message] = pydantic.Field(validation_alias=pydantic.AliasChoices("messages", "history"))
     system_prompt: dict[str, str] | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_a_list(cls, fields: Any) -> Any:
+        return {"messages": fields} if isinstance(fields, list) else fields
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ def _read_document(found: Json) -> Iterator[Conversation]:
 def _read_lines(path: Path) -> Iterator[Conversation]:
     """A conversation to a line, or a message to a line, as the first line has it."""
     logs, messages = None, []
-    for found in json_lines(path):
+    for found in json_lines(path, lists=True):
         logs = _is_log(found.value) if logs is None else logs
         if logs:
             yield Conversation(found.where, found.read_as(_Log, _FORM))
@@ -121,7 +127,9 @@ def _read_lines(path: Path) -> Iterator[Conversation]:
 
 
 def _is_log(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(_folded(key) in ("messages", "history") for key in value)
+    if isinstance(value, Mapping):
+        return any(_folded(key) in ("messages", "history") for key in value)
+    return isinstance(value, list)
 
 
 def _folded(name: str | None) -> str | None:

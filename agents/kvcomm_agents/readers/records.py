@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,7 @@ import pydantic
 
 from kvcomm import ConfigError, InvalidRequest
 from kvcomm.config import fold_keys
-from kvcomm_agents.readers.text import open_text
+from kvcomm_agents.readers.text import kind_of, open_text
 
 _Shape = TypeVar("_Shape")
 _Place = Sequence[str | int]  # the keys and indexes that lead to a value
@@ -23,7 +24,6 @@ _BETWEEN = re.compile(r"[\s,:]*")
 def _not_blank(text: str) -> str:
     if not text.strip():
         raise ValueError("must be text that isn't empty")
-    text.encode()  # JSON can spell half of a character
     return text
 
 
@@ -40,6 +40,9 @@ class _Object(dict[str, Any]):
 
 class Record(pydantic.BaseModel):
     """An object of a data file. Its keys may have any letter case, and unknown ones are ignored."""
+
+    # JSON can spell half of a character. Pydantic refuses that in any text that has a constraint.
+    model_config = pydantic.ConfigDict(str_max_length=sys.maxsize)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -75,14 +78,15 @@ def json_document(path: Path) -> Json:
         return _parse(file.read(), path, 1, "not valid JSON")
 
 
-def json_lines(path: Path) -> Iterator[Json]:
-    """Each line is an object. Blank lines are skipped."""
-    expected = "expected one JSON object to a line"
+def json_lines(path: Path, lists: bool = False) -> Iterator[Json]:
+    """Each line is an object or, with `lists`, a list. Blank lines are skipped."""
+    hint = "" if kind_of(path) == ".jsonl" else ", since it is read as JSON Lines"
+    expected = f"expected one JSON object to a line{hint}"
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 found = _parse(line.rstrip(), path, number, expected)
-                if not isinstance(found.value, dict):
+                if not isinstance(found.value, (dict, list) if lists else dict):
                     raise InvalidRequest(f"{found.where}: {expected}, got a {type(found.value).__name__}")
                 yield found
 
@@ -108,8 +112,9 @@ def _explain(problem: Any) -> str:
         return f"{name!r} is missing{there}"
     if problem["type"] == "value_error":
         cause = problem["ctx"]["error"]
-        message = str(cause) if isinstance(cause, ConfigError) or not name else f"{name!r} {cause}"
-        return f"{name!r} holds half of a Unicode character" if isinstance(cause, UnicodeError) else message
+        return str(cause) if isinstance(cause, ConfigError) or not name else f"{name!r} {cause}"
+    if problem["type"] == "string_unicode":
+        return f"{name!r} holds half of a Unicode character"
     wanted = "should be an object" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
     return f"{repr(name) if name else 'it'} {wanted}, got {problem['input']!r:.40}"
 

@@ -36,9 +36,9 @@ class HotpotQA(Task):
             yield Question(ask_about(row.passages, row.question), f"{path}, question {number}", expected)
 
     def answer(self, question: Question, reply: str) -> str:
-        return answers.text(reply)
+        return answers.bare_words(reply)
 
     def score(self, question: Question, answer: str, sandbox: Sandbox | None) -> tuple[float, ...]:
-        wanted = answers.text(question.expected[0])
+        wanted = answers.bare_words(question.expected[0])
         same = float(answer == wanted)
         return same, same if {answer, wanted} & _ALL_OR_NOTHING else answers.word_f1(answer, wanted)

@@ -14,6 +14,8 @@ from kvcomm_agents.readers.records import Filled, Record, json_lines
 from kvcomm_agents.sandbox import Sandbox
 from kvcomm_agents.tasks.base import Question, Task
 
+_FUTURE = re.compile(r"(?m)^from __future__ import .*\n")  # Python takes these only at the top
+
 
 class _Problem(Record):
     prompt: Filled
@@ -43,5 +45,6 @@ class HumanEval(Task):
         if not re.search(rf"(?m)^def {name}\(", answer) and not answer[:1].isspace():
             answer = textwrap.indent(answer, "    ")
         proof = uuid4().hex  # a program that exits early has a status of 0 too
-        ran = sandbox.run(f"{prompt}\n{answer}\n\n{test}\n\ncheck({name})\nprint({proof!r})\n", name="solution")
+        program = f"{prompt.lstrip()}\n{answer}\n\n{test.strip()}\n\ncheck({name})\nprint({proof!r})\n"
+        ran = sandbox.run("".join(_FUTURE.findall(program)) + _FUTURE.sub("", program), name="solution")
         return (float(ran.succeeded and proof in ran.output),)

@@ -23,8 +23,8 @@ class MMLU(Task):
 
     def answer(self, question: Question, reply: str) -> str:
         """A reply without a letter counts if it holds the words of one choice alone."""
-        said = f" {answers.text(reply)} "
-        choices = zip(_LETTERS, map(answers.text, question.data), strict=True)
+        said = f" {answers.bare_words(reply)} "
+        choices = zip(_LETTERS, map(answers.bare_words, question.data), strict=True)
         quoted = [letter for letter, choice in choices if choice and f" {choice} " in said]
         return answers.letter(reply) or (quoted[0] if len(quoted) == 1 else "")
 

@@ -52,8 +52,8 @@ class SQuAD(Task):
             yield Question(ask_about([context], asked.question), f"{path}, question {number}", expected)
 
     def answer(self, question: Question, reply: str) -> str:
-        return answers.text(reply)
+        return answers.bare_words(reply)
 
     def score(self, question: Question, answer: str, sandbox: Sandbox | None) -> tuple[float, ...]:
-        wanted = list(filter(None, map(answers.text, question.expected))) or [""]
+        wanted = list(filter(None, map(answers.bare_words, question.expected))) or [""]
         return float(answer in wanted), max(answers.word_f1(answer, each) for each in wanted)
