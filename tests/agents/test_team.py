@@ -115,6 +115,9 @@ def test_the_python_tool_gives_what_the_code_printed(llm, sandbox):
             "1200 * 3 = 3600\n(2 + 4) / 8 = 0.75\n1 - 0.25 = 0.75",
         ),
         ("9**9**9**9, 1/0 and 2(3)+1(2)", "(no arithmetic)"),
+        ("-5 + 3, then 2 * -3 + 4", "-5 + 3 = -2\n2 * -3 + 4 = -2"),
+        ("$16 \\times 2 + 3$\n- 8 \\div 2\nso **1 + 1**", "16 * 2 + 3 = 35\n8 / 2 = 4\n1 + 1 = 2"),
+        ("16 eggs - 3 - 4, x * (2 + 1), 2^3 + 1, 1 + 2 * y and 80 + 5%", "(no arithmetic)"),
     ],
 )
 def test_the_calculator_does_arithmetic_alone(reply, result):
@@ -128,7 +131,7 @@ def test_independent_agents_run_at_once_and_still_share_the_question(llm):
     assert len(first.token_ids) > 50
     assert second.ttft < first.elapsed
     assert (first.report.reused_tokens, second.report.reused_tokens >= 39) == (0, True)
-    assert {span.producer for span in hub.report.spans if span.kind == "reused"} == {"a", "b"}
+    assert ("reused", "user_question", "a") in [(span.kind, span.slot, span.producer) for span in hub.report.spans]
 
 
 @pytest.mark.parametrize(

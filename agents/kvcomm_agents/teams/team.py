@@ -13,7 +13,8 @@ import pydantic
 
 from kvcomm import ConfigError, KVCommConfig
 from kvcomm_agents.answers import FORMS
-from kvcomm_agents.teams.agent import COLLEAGUES, Agent, Changeable, one_of
+from kvcomm_agents.teams.agent import COLLEAGUES, Agent
+from kvcomm_agents.teams.settings import Changeable, one_of
 from kvcomm_agents.teams.topologies import TOPOLOGIES, Graph, Shape
 from kvcomm_agents.teams.wiring import staff, wire
 

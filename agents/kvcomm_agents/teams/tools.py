@@ -10,8 +10,12 @@ from typing import Any
 from kvcomm_agents import answers
 from kvcomm_agents.sandbox import Sandbox
 
-_TERM = r"[( ]{0,8}\d{1,15}(?:\.\d{1,15})?[) ]{0,8}"
+_TERM = r"[( ]{0,8}-?\d{1,15}(?:\.\d{1,15})?[) ]{0,8}"
 _SUM = re.compile(rf"(?<![\w.]){_TERM}(?:[-+*/]{_TERM}){{1,20}}")
+# What shows that a match is only a piece of a longer expression, as in "16 eggs - 3 - 4".
+_BEFORE_A_PIECE = re.compile(r"(?:[\w)%}] *[-+*/^]|\d\*\*)[( ]*\Z")
+_AFTER_A_PIECE = re.compile(r"[-+*/^] *[\w(\\]|\*\*\d|[%\d]")
+_TIMES = re.compile(r"(?<=\d )x(?= \d)|\\times|\\cdot")
 _SIGNS = str.maketrans("\u00d7\u00f7\u2212", "*/-", "$£€")
 _MOST_SUMS = 20
 _OPERATORS: dict[type, Callable[[float, float], float]] = {
@@ -24,9 +28,9 @@ _OPERATORS: dict[type, Callable[[float, float], float]] = {
 
 def calculator(reply: str, sandbox: Sandbox | None) -> str:
     """Works out the arithmetic that is written in the reply. It runs nothing."""
-    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", re.sub(r"(?<=\d )x(?= \d)", "*", reply.translate(_SIGNS)))
+    plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", _TIMES.sub("*", reply.translate(_SIGNS).replace("\\div", "/")))
     results = []
-    for found in dict.fromkeys(map(_balanced, _SUM.findall(plain))):
+    for found in dict.fromkeys(_balanced(each[0]) for each in _SUM.finditer(plain) if _is_whole(each)):
         with suppress(SyntaxError, ValueError, ArithmeticError):
             results.append(f"{found} = {_value(ast.parse(found, mode='eval').body):.12g}")
     return "\n".join(results[:_MOST_SUMS]) or "(no arithmetic)"
@@ -41,6 +45,11 @@ def python(reply: str, sandbox: Sandbox | None) -> str:
 TOOLS = {"calculator": calculator, "python": python}
 
 
+def _is_whole(found: re.Match[str]) -> bool:
+    text, start = found.string, found.start()
+    return not (_BEFORE_A_PIECE.search(text, max(0, start - 16), start) or _AFTER_A_PIECE.match(text, found.end()))
+
+
 def _balanced(expression: str) -> str:
     """Without the bracket of a remark that it opens or closes."""
     extra = expression.count("(") - expression.count(")")
@@ -50,6 +59,8 @@ def _balanced(expression: str) -> str:
 def _value(node: Any) -> float:
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
         return node.value
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_value(node.operand)
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
         return _OPERATORS[type(node.op)](_value(node.left), _value(node.right))
     raise ValueError("not arithmetic")
