@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from kvcomm import ConfigError
+from kvcomm import ConfigError, InvalidRequest
 from kvcomm.policies import Plan, Policy, Reuse
 from kvcomm_agents import Results, sweep
 from kvcomm_agents.estimates import Mean
+from kvcomm_agents.sandbox import SandboxError
 from kvcomm_agents.sweeps.journal import Journal
+from kvcomm_agents.tasks.humaneval import HumanEval
 from tests.support import stock_tokens, text
 
 TEAM = {
@@ -152,12 +154,16 @@ def test_a_finished_run_loads_no_model_and_another_sweep_leaves_its_file_alone(k
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("my notes", "line 1: not a row"), ('{"version": 2, "kind": "start"}\n', "format version 2 is unknown")],
+    [
+        ("my notes", "line 1: not a row"),
+        ('{"version":1,"kind":"start"}\r{"version":1,"kind":"result"}\r', "line 1: not a row"),
+        ('{"version": 2, "kind": "start"}\n', "format version 2 is unknown"),
+    ],
 )
 def test_a_foreign_or_newer_file_is_refused_and_left_alone(kvcomm, command, tmp_path, no_weights, content, cause):
     (tmp_path / "out.jsonl").write_text(content)
     assert cause in kvcomm(*command)[2]
-    assert (tmp_path / "out.jsonl").read_text() == content
+    assert (tmp_path / "out.jsonl").read_bytes() == content.encode()
 
 
 def test_two_runs_never_write_to_one_file(kvcomm, command, tmp_path):
@@ -176,14 +182,15 @@ def test_two_runs_never_write_to_one_file(kvcomm, command, tmp_path):
         (["--limit", "0"], "from 1 up"),
         (["--limit", "mmlu=3"], "no input for it"),
         (["--skip", "9"], "no questions after the first 9"),
-        (["--sample"], "needs --limit"),
+        (["--sample"], "needs a limit"),
         (["--agents", "2,1000"], "size"),
+        (["--agents", "two"], "--agents takes whole numbers"),
         (["--topology", "ring"], "unknown topology 'ring'"),
         (["--team", "own=review", "--agents", "2"], "has no `topology`"),
         (["--policy", "epic", "--max-kl", "0.1,0.2"], "--max-kl"),
         (["--threshold", "0.5,7"], "threshold"),
         (["--temperature", "-1"], "temperature"),
-        (["--out", "report.html"], "--out is for JSON Lines"),
+        (["--out", "report.html"], "results are JSON Lines"),
         (["--out", "/no/such/out.jsonl"], "a folder that exists"),
     ],
 )
@@ -205,6 +212,55 @@ def test_sampling_follows_the_seed(llm, tmp_path):
         for seed in (1, 1, 2)
     )
     assert first == again != other
+
+
+def test_each_question_and_round_has_its_own_draws_which_policies_share(llm, tmp_path):
+    inputs = {"own": write_questions(tmp_path / "q.jsonl", 2, q1=text(0))}
+    team = {"agents": [{"name": "one"}], "rounds": 2, "max_new_tokens": 6}
+    rows = list(sweep(llm, inputs, ["prefix", "dense"], team=team, temperature=5, progress=False))
+    said = [[call["text"] for call in row["calls"]] for row in rows]
+    assert (said[0], said[2], len({*said[0], *said[2]})) == (said[1], said[3], 4)
+    assert rows[0]["policy"] == "dense"
+
+
+class Listed(Policy):
+    def __init__(self, layers):
+        self.layers = layers
+
+    def plan(self, context):
+        return Plan()
+
+
+def test_resuming_notices_a_setting_that_is_a_list(llm, tmp_path):
+    inputs, options = {"own": write_questions(tmp_path / "q.jsonl", 1)}, {"team": TEAM, "out": tmp_path / "out.jsonl"}
+    sweep(llm, inputs, [Listed([1])], **options)
+    with pytest.raises(ConfigError, match="differs in its policies"):
+        sweep(llm, inputs, [Listed([2])], **options)
+
+
+def test_an_input_that_changes_stops_the_run_until_it_is_put_back(llm, tmp_path, monkeypatch):
+    path, add = write_questions(tmp_path / "q.jsonl", 3), Journal.add
+    monkeypatch.setattr(Journal, "add", lambda journal, row: (add(journal, row), write_questions(path, 4)))
+    with pytest.raises(InvalidRequest, match="changed during the run"):
+        sweep(llm, {"own": path}, "dense", team=TEAM, out=tmp_path / "out.jsonl")
+    monkeypatch.setattr(Journal, "add", add)
+    results = sweep(llm, {"own": write_questions(path, 3)}, "dense", team=TEAM, out=tmp_path / "out.jsonl")
+    assert [row["number"] for row in results] == [1, 2, 3]
+
+
+def test_a_sandbox_that_breaks_stops_the_run_and_scores_nothing(llm, data, tmp_path, sandbox, monkeypatch):
+    def broken(*_):
+        raise SandboxError("no namespaces left")
+
+    monkeypatch.setattr(HumanEval, "score", broken)
+    with pytest.raises(SandboxError):
+        sweep(llm, {"humaneval": data / "humaneval.jsonl"}, "dense", team=TEAM, run_code=True, out=tmp_path / "o.jsonl")
+    assert list(Results(tmp_path / "o.jsonl")) == []
+
+
+def test_the_table_says_how_many_questions_were_scored(kvcomm, command, tmp_path):
+    (tmp_path / "q.jsonl").write_text('{"question": "bam", "answer": "dam"}\n{"question": "fam", "answers": "dam"}')
+    assert "(1 scored)" in kvcomm(*command, "--policy", "dense")[1]
 
 
 def test_memory_does_not_grow_with_the_questions_that_have_run(make_llm, tmp_path, monkeypatch):

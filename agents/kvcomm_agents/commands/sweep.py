@@ -13,7 +13,7 @@ from kvcomm_agents.sandbox import sandbox_for
 from kvcomm_agents.sweeps.api import DEFAULT_POLICIES
 from kvcomm_agents.sweeps.journal import Journal
 from kvcomm_agents.sweeps.plan import make_plan, plan_blocks, runs_code
-from kvcomm_agents.sweeps.results import QUESTIONS_IN_REPORT, REPORT_KINDS, Results
+from kvcomm_agents.sweeps.results import QUESTIONS_IN_REPORT, Results
 from kvcomm_agents.sweeps.rows import Result
 from kvcomm_agents.sweeps.tables import notes, tables
 from kvcomm_agents.tasks import TASKS, find_task
@@ -60,10 +60,6 @@ def sweep(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Accuracy, agreement with dense, reuse and time, for tasks under several policies, teams and settings."""
-    if out.suffix.lower() in REPORT_KINDS:
-        raise ConfigError(f"--out is for JSON Lines, and the report is written beside it; got {out}")
-    if sample and not limit:
-        raise ConfigError("--sample needs --limit")
     files = _by_task("--input", inputs, str)
     if None in files and "own" in files:
         raise ConfigError("--input is given twice for own")
@@ -73,12 +69,18 @@ def sweep(
         _by_task("--limit", list(_split(limit)), int),
         _by_task("--skip", list(_split(skip)), int),
         seed if sample else None,
-        {"topology": list(_split(topology)), "size": list(_split(agents)), "rounds": list(_split(rounds))},
+        {
+            "topology": list(_split(topology)),
+            "size": _counts("--agents", agents),
+            "rounds": _counts("--rounds", rounds),
+        },
         max_new_tokens,
     )
     teams = [each for block in blocks for each in block.teams.values()]
     if model is None and (len(named := {each.model for each in teams}) > 1 or (model := named.pop()) is None):
         raise ConfigError("the teams don't name one model; give --model")
+    if any(each.engine != teams[0].engine for each in teams):
+        raise ConfigError("the teams share one engine, so their `engine` settings must be the same")
     engine = options.engine_config(teams[0].engine, memory)
     sandbox = sandbox_for(runs_code(blocks), run_code, "--run-code")
     grid = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
@@ -128,13 +130,19 @@ def _split(texts: _Texts) -> Iterator[str]:
     return (value.strip() for text in texts or () for value in text.split(",") if value.strip())
 
 
+def _counts(flag: str, texts: _Texts) -> list[int]:
+    if wrong := [text for text in _split(texts) if not text.isdecimal()]:
+        raise ConfigError(f"{flag} takes whole numbers, with commas; got {wrong[0]!r:.60}")
+    return list(map(int, _split(texts)))
+
+
 def _by_task(flag: str, texts: _Texts, parse: Callable[[str], _Value]) -> Mapping[str | None, _Value]:
     found: dict[str | None, _Value] = {}
     for text in texts or ():
         name, equals, value = text.partition("=")
         task, value = (find_task(name).name, value) if equals and not Path(text).exists() else (None, text)
         if task in found:
-            raise ConfigError(f"{flag} is given twice for {task or 'every task'}; write TASK={value}")
+            raise ConfigError(f"{flag} is given twice for {task or 'every task'}; it takes one for each, as TASK=...")
         try:
             found[task] = parse(value)
         except ValueError:

@@ -90,6 +90,8 @@ def _labelled(policies: Any) -> dict[str, "Policy"]:
         return resolve_policy(read_policy(spec) if isinstance(spec, str) else spec)
 
     if isinstance(policies, Mapping):
+        if "name" in policies:
+            raise ConfigError("a mapping of policies gives them labels; put one policy's settings in a list")
         return {str(label): resolved(spec) for label, spec in policies.items()}
     labelled: dict[str, Policy] = {}
     for spec in _listed(policies):

@@ -13,6 +13,8 @@ from filelock import FileLock, Timeout
 from kvcomm import ConfigError, InvalidRequest
 from kvcomm_agents.sweeps.rows import FORMAT_VERSION, Result, Start
 
+REPORT_KINDS = (".html", ".htm", ".csv")
+
 _OPENING = f'{{"version":{FORMAT_VERSION},"kind":"'.encode()
 
 
@@ -24,6 +26,8 @@ class Journal:
     """What a file holds of a sweep with this config. Making it changes nothing."""
 
     def __init__(self, path: Path, config: dict[str, Any]) -> None:
+        if path.suffix.lower() in REPORT_KINDS:
+            raise ConfigError(f"results are JSON Lines, and a report is made from them; got {path}")
         if path.is_dir() or not path.parent.is_dir() or (path.exists() and not path.is_file()):
             raise ConfigError(f"results must go to a file in a folder that exists; got {path}")
         self.path, self.config = path, json.loads(json.dumps(config))
@@ -83,7 +87,7 @@ def _read(path: Path) -> Iterator[tuple[Start | Result, bytes]]:
                 try:
                     row = _parse(line, begun)
                 except (ValueError, RecursionError) as error:
-                    if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
+                    if not line.endswith(b"\n") and b"\r" not in line and _OPENING.startswith(line[: len(_OPENING)]):
                         return
                     cause = error if isinstance(error, ConfigError) else "not a row of a sweep's results"
                     raise InvalidRequest(f"{path}, line {number}: {cause}") from None

@@ -81,6 +81,8 @@ def plan_blocks(
     paths = {find_task(name): Path(path).expanduser() for name, path in inputs.items()}
     if not paths:
         raise ConfigError("a sweep needs at least one task and its file")
+    if sample_seed is not None and not limits:
+        raise ConfigError("a sample needs a limit")
     for name in (name for setting in (teams, limits, skips) for name in setting if name is not None):
         if find_task(name) not in paths:
             raise ConfigError(f"there is a setting for the task {name}, but no input for it")
@@ -107,7 +109,7 @@ def make_plan(
 
     if not isinstance(temperature, int | float) or not 0 <= temperature < inf:
         raise ConfigError(f"temperature must be a finite number from 0 up, got {temperature!r:.60}")
-    exact = next((label for label, policy in policies.items() if type(policy) in (Dense, Prefix)), None)
+    exact = next((label for kind in (Dense, Prefix) for label in policies if type(policies[label]) is kind), None)
     if exact is None and "prefix" in policies:
         raise ConfigError("the label 'prefix' is kept for the exact policy")
     first = {"prefix": Prefix()} if exact is None else {exact: policies[exact]}
@@ -135,7 +137,12 @@ def _vary(spec: TeamSpec, variations: Mapping[str, Sequence[Any]], max_new_token
 
 def _described(policy: "Policy") -> str:
     """Unlike the default `repr`, it is the same in every process."""
-    plain = (str, int, float, tuple, range, type(None))
     settings = getattr(policy, "__dict__", {}).items()
-    shown = (f"{key}={value!r}" for key, value in settings if isinstance(value, plain) and not key.startswith("_"))
+    shown = (f"{key}={value!r}" for key, value in settings if _is_plain(value) and not key.startswith("_"))
     return f"{type(policy).__name__}({', '.join(shown)})"
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | range | None)

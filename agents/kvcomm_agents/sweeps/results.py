@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from kvcomm import ConfigError, InvalidRequest
-from kvcomm_agents.sweeps.journal import read_rows
+from kvcomm_agents.sweeps.journal import REPORT_KINDS, read_rows
 from kvcomm_agents.sweeps.rows import Result
 from kvcomm_agents.sweeps.sheet import write_sheet
 from kvcomm_agents.sweeps.summary import Summary, summarise
 
 QUESTIONS_IN_REPORT, _QUESTIONS_IN_NOTEBOOK = 200, 5
-REPORT_KINDS = (".html", ".htm", ".csv")
 
 
 class Results:

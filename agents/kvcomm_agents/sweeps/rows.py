@@ -19,6 +19,7 @@ class Start(pydantic.BaseModel):
     config: dict[str, Any]  # all that a resumed run must have in common with this one
     inputs: dict[str, str]
     machine: dict[str, Any]
+    memory: int | None = None  # the engine's budget, in bytes
     reference: str  # the exact policy
     planned: int  # results
 

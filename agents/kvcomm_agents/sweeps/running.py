@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from kvcomm import LLMChat
 from kvcomm_agents.bench.machine import machine
+from kvcomm_agents.sandbox import SandboxError
 from kvcomm_agents.sweeps.journal import Journal
 from kvcomm_agents.sweeps.plan import Block, Plan
 from kvcomm_agents.sweeps.rows import Call, Result, Start
@@ -63,6 +64,7 @@ def _start(llm: LLMChat, plan: Plan, journal: Journal) -> Start:
         config=journal.config,
         inputs={block.questions.task.name: str(block.questions.path) for block in plan.blocks},
         machine=machine(llm),
+        memory=llm.engine.stats()["memory"],
         reference=plan.reference,
         planned=plan.results,
     )
@@ -70,7 +72,9 @@ def _start(llm: LLMChat, plan: Plan, journal: Journal) -> Start:
 
 def _trials(plan: Plan) -> Iterator[_Trial]:
     for block in plan.blocks:
+        block.questions.check_unchanged()
         for number, question in enumerate(block.questions, 1):
+            block.questions.check_unchanged()
             yield from (_Trial(block, number, question, *cell) for cell in product(block.teams, plan.policies))
 
 
@@ -86,7 +90,8 @@ def _try(llm: LLMChat, plan: Plan, trial: _Trial, salt: str) -> Result:
         expected=list(question.expected),
         scores=dict.fromkeys(task.metrics, 0) if question.expected else {},
     )
-    speaker = Speaker(llm, team.max_new_tokens, True, salt, plan.policies[trial.policy], plan.temperature, plan.seed)
+    seed = f"{plan.seed} {task.name} {trial.number}"  # questions get different draws, and policies the same
+    speaker = Speaker(llm, team.max_new_tokens, True, salt, plan.policies[trial.policy], plan.temperature, seed)
     started = perf_counter()
     try:
         outcome = meet(team, llm, question.text, speaker, plan.sandbox)
@@ -97,8 +102,10 @@ def _try(llm: LLMChat, plan: Plan, trial: _Trial, salt: str) -> Result:
         result.answer = task.answer(question, outcome.answer)
         if question.expected:
             result.scores = dict(zip(task.metrics, task.score(question, result.answer, plan.sandbox), strict=True))
+    except SandboxError:
+        raise  # no question's fault
     except Exception as error:
-        llm.engine._worker.check_usable()  # a closed engine is no question's fault
+        llm.engine._worker.check_usable()  # nor is a closed engine
         result.error = explain(error)
     return result
 

@@ -18,6 +18,7 @@ class Figures:
     policy: str
     questions: int
     failed: int
+    scored: int  # those that have an expected answer
     scores: dict[str, Estimate]
     same_answer: Estimate | None
     same_reply: Estimate | None
@@ -59,7 +60,7 @@ class _Cell:
     means: defaultdict[str, Mean] = field(default_factory=lambda: defaultdict(Mean))
 
     def add(self, row: Result) -> None:
-        self.counts.update(questions=1, failed=bool(row.error))
+        self.counts.update(questions=1, failed=bool(row.error), scored=bool(row.scores))
         for name, score in row.scores.items():
             self.scores[name].add(score)
         values: dict[str, float | None] = {"same_answer": row.same_answer, "same_reply": row.same_reply}
@@ -89,6 +90,7 @@ class _Cell:
             *key,
             questions=counts["questions"],
             failed=counts["failed"],
+            scored=counts["scored"],
             scores={name: mean.share() for name, mean in self.scores.items()},
             same_answer=share("same_answer"),
             same_reply=share("same_reply"),

@@ -25,7 +25,7 @@ def tables(task: Sequence[Figures]) -> Iterator[Table]:
             [
                 [
                     each.policy,
-                    f"{each.questions:,}" + (f"\n({each.failed:,} failed)" if each.failed else ""),
+                    _count(each),
                     *(_cell(each.scores.get(name), ".0%") for name in metrics),
                     _cell(each.same_answer, ".0%"),
                     _cell(each.same_reply, ".0%"),
@@ -59,6 +59,12 @@ def notes(summary: Summary) -> list[str]:
     if summary.done < start.planned:
         said.append(f"The run isn't finished: these are {summary.done:,} of {start.planned:,} results.")
     return said
+
+
+def _count(figures: Figures) -> str:
+    remarks = [f"{figures.failed:,} failed"] if figures.failed else []
+    remarks += [f"{figures.scored:,} scored"] if figures.scored < figures.questions else []
+    return f"{figures.questions:,}" + (f"\n({', '.join(remarks)})" if remarks else "")
 
 
 def _cell(figure: Estimate | float | None, form: str) -> str:

@@ -8,6 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from kvcomm import InvalidRequest
+from kvcomm_agents.readers.tables import TABLE_KINDS
+from kvcomm_agents.readers.text import files_in
 from kvcomm_agents.tasks.base import Question, Task
 
 
@@ -32,6 +34,7 @@ class Selection:
         self.checksum = digest.hexdigest()
         if not self._count:
             raise InvalidRequest(f"{path} has no questions" + (f" after the first {skip}" if skip else ""))
+        self._stamps = self._read_stamps()
 
     def __len__(self) -> int:
         return self._count
@@ -40,6 +43,15 @@ class Selection:
         limit = self._limit if self._sample is None else None
         questions = self._read(limit) if self._held is None else self._held[:limit]
         return (each for at, each in enumerate(questions) if self._sample is None or at in self._sample)
+
+    def check_unchanged(self) -> None:
+        """For a long run, whose questions must stay those that were counted."""
+        if self._held is None and self._read_stamps() != self._stamps:
+            raise InvalidRequest(f"{self.path} changed during the run; put it back as it was, and resume")
+
+    def _read_stamps(self) -> list[tuple[int, int]]:
+        files = files_in(self.path, *TABLE_KINDS)  # only MMLU comes as a folder
+        return [(found.st_size, found.st_mtime_ns) for found in map(Path.stat, filter(Path.exists, files))]
 
     def _read(self, limit: int | None) -> Iterator[Question]:
         return islice(self.task.read(self.path), self._skip, None if limit is None else self._skip + limit)

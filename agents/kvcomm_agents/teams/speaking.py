@@ -1,8 +1,9 @@
 """Making an agent's call, and showing its reply as it comes."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvcomm import LLMChat
@@ -22,10 +23,13 @@ class Speaker:
     salt: str | None = None
     policy: Policy | None = None
     temperature: float = 0
-    seed: int = 0
+    seed: str = ""
+    _turns: Counter[str] = field(default_factory=Counter, init=False)
 
     def __call__(self, agent: Agent, messages: list[dict[str, str]], request: Request) -> Callable[[], Reply]:
         limit = agent.max_new_tokens or self.max_new_tokens
+        self._turns[agent.name] += 1
+        turn = f"{self.seed} {agent.name} {self._turns[agent.name]}"  # each agent draws afresh in each round
         stream = self.llm.stream(
             messages,
             agent=agent.name,
@@ -34,7 +38,7 @@ class Speaker:
             policy=self.policy,
             max_new_tokens=limit,
             temperature=self.temperature,
-            seed=zlib.crc32(f"{self.seed} {agent.name}".encode()),  # so that two agents in one role differ
+            seed=zlib.crc32(turn.encode()),
         )
         return partial(self._hear, agent, stream, limit)
 
