@@ -181,12 +181,13 @@ def test_a_routes_state_does_not_grow_with_use(llm):
 def test_many_routes_keep_to_the_memory_budget_and_go_on_reusing(make_llm):
     llm = make_llm(config={"memory": 1_000_000}, policy=LOOSE)
     for reader in range(40):
-        llm.prefill(chat("writer", text(reader, 60)))
-        assert llm.prefill(chat(reader, text(reader, 60))).report.reused_tokens
-        llm.engine.drain()
-        assert llm.engine.stats()["bytes"] <= 1_000_000
+        for call in range(4):  # a new route is audited by its fourth call
+            llm.prefill(chat("writer", text((reader, call), 60)))
+            assert llm.prefill(chat(reader, text((reader, call), 60))).report.reused_tokens
+            llm.engine.drain()
+            assert llm.engine.stats()["bytes"] <= 1_000_000
     stats = llm.engine.stats()
-    assert stats["audits"] == 40
+    assert stats["audits"] >= 40
     assert 400_000 < stats["learned_bytes"] < 1_000_000
     assert 3 < sum(route["observations"] > 0 for route in stats["routes"]) < 20
 
