@@ -1,6 +1,6 @@
 """Share KV cache between LLM agents, behind different system prompts.
 
-The names in `__all__`, here and in `kvcomm.policies`, are public. Every other module is private.
+The names in `__all__`, here, in `kvcomm.policies` and in `kvcomm.store`, are public. Every other module is private.
 """
 
 from importlib import import_module
@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger as _logger
 
 from kvcomm.config import KVCommConfig
-from kvcomm.errors import Cancelled, ConfigError, ContextLengthExceeded, InvalidRequest, KVCommError, ModelError
+from kvcomm.errors import (
+    Cancelled,
+    ConfigError,
+    ContextLengthExceeded,
+    InvalidRequest,
+    KVCommError,
+    ModelError,
+    Unavailable,
+)
 from kvcomm.prompt.template import Template
 
 if TYPE_CHECKING:
@@ -27,21 +35,23 @@ __all__ = [
     "LLMChat",
     "ModelError",
     "Template",
+    "Unavailable",
 ]
 
 _logger.disable("kvcomm")
 
 # These import torch, which takes seconds. A mistake in a config file should be reported before that.
 _LAZY = {"LLMChat": "kvcomm.chat", "KVCOMMEngine": "kvcomm.engine.engine"}
+_PACKAGES = ("policies", "store")
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
-    if name == "policies":
-        return import_module("kvcomm.policies")
+    if name in _PACKAGES:
+        return import_module(f"kvcomm.{name}")
     raise AttributeError(f"module 'kvcomm' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "policies"]
+    return [*__all__, *_PACKAGES]

@@ -12,6 +12,7 @@ import torch
 
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call, GenerateCall, Order, PrefillCall, ReplayCall, Result
+from kvcomm.engine.control import EngineControl
 from kvcomm.engine.engine import KVCOMMEngine
 from kvcomm.engine.preload import LEAST_ROOM, preload_calls
 from kvcomm.engine.request import Request
@@ -31,6 +32,7 @@ from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.messages import Messages
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt
+from kvcomm.store.control import CacheControl
 
 _named_engines: dict[tuple[object, ...], KVCOMMEngine] = {}  # these keep their weights loaded until they are closed
 _named_lock = threading.Lock()
@@ -108,6 +110,14 @@ class LLMChat:
             self.close()
             raise
 
+    @property
+    def cache(self) -> CacheControl:
+        """Look up, load, pin, move or evict KV by its content, in the engine's memory and in its store."""
+        self._check_call()
+        engine = self.engine
+        variants, check = engine._executor.variants, engine._worker.check_usable
+        return EngineControl(variants, engine._memory, engine._storage, self._codec, check)
+
     def request(self, uid: str | None = None) -> Request:
         """Open a request, for use in `with`: it commits on exit, and is discarded if the block raises."""
         return self.engine.get_request_state(uuid4().hex if uid is None else uid)
@@ -176,9 +186,11 @@ class LLMChat:
                 variant = self.engine._executor.variants.select(adapter, len(prompt.tokens) + LEAST_ROOM)
                 return Order(prompt, Prefix(), variant, scope(salt or "", variant.tag), request, perf_counter())
 
+            storage = self.engine._storage
             documents = [texts] if isinstance(texts, str) else texts
             for call in preload_calls(documents, self._codec, order_of, self.engine._memory, request):
-                self._run(call)
+                if not (storage and storage.has_document(call.order.salt, call.document)):
+                    self._run(call)
 
     def close(self) -> None:
         """Leave the engine. The last chat to do so closes it."""
@@ -231,7 +243,8 @@ class LLMChat:
         variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
         if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
             chosen = Prefix()
-        return Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
+        order = Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
+        return self.engine._fetch(order)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
         sampling, call_options = _split(options)

@@ -1,7 +1,6 @@
 """Engine settings, and the rules that every kvcomm settings file follows."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,6 +9,7 @@ import pydantic
 import yaml
 
 from kvcomm.errors import ConfigError, first_line
+from kvcomm.locations import DEFAULT_TIMEOUT, read_locations, read_size, read_timeout, redacted
 
 FORMAT_VERSION = 1
 
@@ -71,17 +71,37 @@ class KVCommConfig(Settings):
 
     `memory` caps everything that the engine keeps between calls: bytes, or a size such as "2GB" or "512MiB".
     The default is a quarter of the memory that is free on the model's devices when the engine starts.
+    `store` keeps KV and learned state beyond the process: a folder, a Redis URL, a list of tiers, or a `KVStore`.
+    `store_timeout` is the longest silence of the store, in seconds, that a call sits through.
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
+    store: Any = None
+    store_timeout: float = DEFAULT_TIMEOUT
 
     @pydantic.field_validator("memory", mode="before")
     @classmethod
     def _check_whole_size(cls, size: Any) -> Any:
-        """pydantic ignores whatever follows a size, so it would read "1,5GB" as one byte."""
-        if size is not None and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", str(size)):
-            raise ConfigError(f"expected bytes, or a size such as 2GB or 1.5GiB, got {size!r:.60}")
-        return size
+        return None if size is None else read_size(size)
+
+    @pydantic.field_validator("store", mode="before")
+    @classmethod
+    def _check_store(cls, store: Any) -> Any:
+        if store is None or hasattr(store, "batch_get"):
+            return store
+        read_locations(store)
+        return tuple(map(str, store)) if isinstance(store, list | tuple) else str(store)
+
+    @pydantic.field_validator("store_timeout", mode="before")
+    @classmethod
+    def _check_timeout(cls, seconds: Any) -> float:
+        return read_timeout(seconds)
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        for name, value in super().__repr_args__():
+            if name == "store" and isinstance(value, str | tuple):
+                value = redacted(value) if isinstance(value, str) else tuple(map(redacted, value))
+            yield name, value
 
 
 def fold_keys(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:

@@ -24,6 +24,10 @@ class ModelError(KVCommError):
     """A model can't be loaded, or can't do what was asked of it."""
 
 
+class Unavailable(KVCommError):
+    """A store can't be reached, or doesn't know the model that it was asked about."""
+
+
 class Cancelled(KVCommError):
     """A call was stopped before it had a result."""
 

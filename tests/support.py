@@ -2,7 +2,9 @@
 
 import random
 from functools import cache
+from pathlib import Path
 
+import peft
 import torch
 from torch.nn.functional import kl_div
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -12,6 +14,7 @@ from kvcomm.hf.compat import cache_argument
 from kvcomm.hf.random_model import train_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = Path(__file__).parent / "data"
 WORDS = [first + vowel + last for first in "bdfgkl" for vowel in "aeiou" for last in "mnprst"]
 VOCABULARY = 760
 
@@ -44,6 +47,16 @@ def tiny_model(family="llama", seed=0, attention="sdpa", **settings):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **{key: value for key, value in (sizes | settings).items() if value != ...})
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def sample_model(adapted=False):
+    """Its weights are the same in every release of torch."""
+    model = tiny_model(num_hidden_layers=2, num_key_value_heads=1, head_dim=4)
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()).square() % 251 - 125).view_as(weight) / 512
+    return model
 
 
 def text(seed, words=40):

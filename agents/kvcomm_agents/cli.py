@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from kvcomm import KVCommError
+from kvcomm_agents.commands.cache import app as cache
 from kvcomm_agents.commands.check import check
 from kvcomm_agents.commands.demo import demo
 from kvcomm_agents.commands.quality import quality
 from kvcomm_agents.commands.replay import replay
 from kvcomm_agents.commands.run import run
 from kvcomm_agents.commands.speed import speed
+from kvcomm_agents.commands.store import store
 from kvcomm_agents.commands.sweep import report, sweep
 from kvcomm_agents.terminal import note
 
@@ -22,12 +24,14 @@ bench = typer.Typer(help="Benchmarks.")
 app.command()(run)
 app.command()(demo)
 app.command()(check)
+app.add_typer(cache, name="cache")
 app.add_typer(bench, name="bench")
 bench.command()(speed)
 bench.command()(quality)
 bench.command()(sweep)
 bench.command()(report)
 bench.command()(replay)
+bench.command()(store)
 
 
 def _show_version(wanted: bool) -> None:
@@ -48,7 +52,7 @@ def _options(
 def main(arguments: list[str] | None = None) -> int:
     """A user's mistake is one line on standard error, and a status that isn't 0."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments in ([], ["bench"]):
+    if arguments in ([], ["bench"], ["cache"]):
         arguments = [*arguments, "--help"]
     try:
         with warnings.catch_warnings():

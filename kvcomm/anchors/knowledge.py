@@ -57,6 +57,7 @@ class Knowledge:
         self.learned_bytes = 0  # of those two
         self.audits = Tally()  # this engine's own, on all routes
         self.files: deque[str] = deque(maxlen=256)  # the checksums of the latest state files that it holds whole
+        self.unshared = False  # it has learned something that its store lacks
 
     @property
     def nbytes(self) -> int:
@@ -115,6 +116,7 @@ class AddAnchor:
 
     def apply(self, knowledge: Knowledge) -> None:
         knowledge.anchors.add(self.route, self.anchor, self.max_anchors, self.window)
+        knowledge.unshared = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,3 +162,4 @@ class Calibrate:
 
     def apply(self, knowledge: Knowledge) -> None:
         knowledge.calibrate(self.salt, self.calibration)
+        knowledge.unshared = True

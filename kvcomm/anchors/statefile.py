@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from kvcomm.anchors.calibration import Calibration
@@ -40,6 +41,15 @@ class State:
     calibrations: dict[str, Calibration]
     contains: list[str] = field(default_factory=list)  # the checksums of files that were merged into it
 
+    def only(self, wanted: Callable[[str], bool]) -> "State":
+        """With the salts that are `wanted`."""
+
+        def kept(by_route: dict[Route, Any]) -> dict[Route, Any]:
+            return {route: each for route, each in by_route.items() if wanted(route.salt)}
+
+        calibrations = {salt: each for salt, each in self.calibrations.items() if wanted(salt)}
+        return State(kept(self.ledgers), kept(self.moments), kept(self.anchors), calibrations, self.contains)
+
     def with_salts(self, renamed: Callable[[str], str]) -> "State":
         def moved(by_route: dict[Route, Any]) -> dict[Route, Any]:
             return {route._replace(salt=renamed(route.salt)): each for route, each in by_route.items()}
@@ -59,6 +69,26 @@ class Reader:
 
 def write_state(path: Path, state: State, model: str) -> str:
     """Replace the file whole, or not at all. Returns its checksum."""
+    tensors, header = _contents(state, model)
+    partial = path.parent / f".{uuid4().hex}.partial"
+    try:
+        save_file(tensors, partial, header)
+        os.replace(partial, path)
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"can't write {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()
+    return header["checksum"]
+
+
+def pack_state(state: State, model: str) -> tuple[bytes, str]:
+    """The file's bytes, and its checksum."""
+    tensors, header = _contents(state, model)
+    return save(tensors, header), header["checksum"]
+
+
+def _contents(state: State, model: str) -> tuple[dict[str, Tensor], dict[str, str]]:
     tensors: dict[str, Tensor] = {}
     routes = []
     for number, route in enumerate(sorted({*state.ledgers, *state.anchors})):
@@ -82,46 +112,62 @@ def write_state(path: Path, state: State, model: str) -> str:
     # Copies, because safetensors refuses tensors that share an allocation.
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     checksum = _checksum(index_text, tensors)
-    header = {"format": _FORMAT, "version": str(VERSION), "model": model, "index": index_text, "checksum": checksum}
-    partial = path.parent / f".{uuid4().hex}.partial"
-    try:
-        save_file(tensors, partial, header)
-        os.replace(partial, path)
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"can't write {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
-    return checksum
+    return tensors, {
+        "format": _FORMAT,
+        "version": str(VERSION),
+        "model": model,
+        "index": index_text,
+        "checksum": checksum,
+    }
 
 
 def read_state(path: Path, reader: Reader, most_bytes: int) -> tuple[State, str]:
     """The file's state, checked whole, and its checksum."""
     if not os.path.isfile(path):
         raise ConfigError(f"can't read {path}: it is {'a folder' if os.path.isdir(path) else 'not there'}")
+    with _explained(path), safe_open(path, "pt") as file:
+        header = file.metadata() or {}
+        _check_header(path, header, reader)
+        _check_size(path, path.stat().st_size, most_bytes)
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        return _checked(path, header, tensors, reader, most_bytes)
+
+
+def unpack_state(data: bytes, name: str, reader: Reader, most_bytes: int) -> tuple[State, str]:
+    """The same for a file's bytes, from which the safetensors library reads no metadata."""
+    with _explained(name):
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        _check_header(name, header, reader)
+        _check_size(name, len(data), most_bytes)
+        return _checked(name, header, load(data), reader, most_bytes)
+
+
+@contextmanager
+def _explained(path: Path | str) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-            _check_header(path, header, reader)
-            _check_size(path, path.stat().st_size, most_bytes)
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no dict)
-        if _checksum(header["index"], tensors) != header["checksum"]:
-            raise ValueError("its checksum is wrong")
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise ValueError("it holds values that aren't numbers")
-        state = _parse(json.loads(header["index"]), tensors, reader.layout)
+        yield
     except ConfigError:
         raise
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror or first_line(error)}") from None
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ConfigError(f"{path} is damaged, or isn't kvcomm's learned state: {first_line(error)}") from None
+
+
+def _checked(
+    path: Path | str, header: dict[str, str], tensors: dict[str, Tensor], reader: Reader, most_bytes: int
+) -> tuple[State, str]:
+    if _checksum(header["index"], tensors) != header["checksum"]:
+        raise ValueError("its checksum is wrong")
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ValueError("it holds values that aren't numbers")
+    state = _parse(json.loads(header["index"]), tensors, reader.layout)
     anchor_bytes = sum(anchor.nbytes for anchors in state.anchors.values() for anchor in anchors)
     _check_size(path, anchor_bytes + sum(moments.fitted_bytes for moments in state.moments.values()), most_bytes)
     return state.with_salts(reader.scope) if header["version"] == "1" else state, header["checksum"]
 
 
-def _check_header(path: Path, header: dict[str, str], reader: Reader) -> None:
+def _check_header(path: Path | str, header: dict[str, str], reader: Reader) -> None:
     if header.get("format") != _FORMAT:
         raise ConfigError(f"{path} is a safetensors file, but not kvcomm's learned state")
     if header["version"] not in map(str, range(1, VERSION + 1)):
@@ -130,7 +176,7 @@ def _check_header(path: Path, header: dict[str, str], reader: Reader) -> None:
         raise ConfigError(f"{path} was learned on another model: its weights, dtype or position settings differ")
 
 
-def _check_size(path: Path, nbytes: int, most_bytes: int) -> None:
+def _check_size(path: Path | str, nbytes: int, most_bytes: int) -> None:
     if nbytes > most_bytes:
         raise ConfigError(
             f"{path} needs at least {nbytes:,} bytes, and learned state may take half of `memory`, {most_bytes:,}"

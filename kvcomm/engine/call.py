@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -19,6 +19,7 @@ from kvcomm.hf.executor import Executor
 from kvcomm.hf.sampling import Sampler
 from kvcomm.hf.sequence import Sequence
 from kvcomm.hf.variants import Variant
+from kvcomm.kv.catalog import Listing
 from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -34,6 +35,7 @@ class Order:
     salt: str  # the scope: the caller's salt, with the variant's tag
     request: Request | str | None  # None: the call is its own request
     started: float  # on `perf_counter`, before tokenising
+    fetched: list[Listing] = field(default_factory=list)  # from the store; the worker takes them out
 
 
 @dataclass(frozen=True)

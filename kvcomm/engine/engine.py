@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -14,11 +15,12 @@ from kvcomm.anchors.ledger import Audited
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.anchors.statefile import Reader
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call
+from kvcomm.engine.call import Call, Order
 from kvcomm.engine.learning import Learning, RouteStats
 from kvcomm.engine.memory import Memory, Usage
 from kvcomm.engine.request import Request, check_uid
 from kvcomm.engine.scope import scope
+from kvcomm.engine.storage import Storage
 from kvcomm.engine.worker import Worker
 from kvcomm.errors import ConfigError, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
@@ -51,8 +53,10 @@ class KVCOMMEngine:
     _executor: Executor
     _memory: Memory
     _learning: Learning
+    _storage: Storage | None
     _worker: Worker
     _chats: weakref.WeakSet[Any]
+    _stop: Callable[[], object]
 
     def __new__(cls, llm: _Chat) -> "KVCOMMEngine":
         if not isinstance(getattr(llm, "engine", None), cls):
@@ -112,8 +116,10 @@ class KVCOMMEngine:
         )
 
     def drain(self) -> None:
-        """Wait for the calls under way, and for the audits of committed requests."""
+        """Wait for the calls under way, and for the audits and the writes of committed requests."""
         self._worker.drain()
+        if self._storage:
+            self._storage.outbox.flush()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Drain, and write what was learned to a safetensors file. Stored KV isn't in it."""
@@ -135,16 +141,18 @@ class KVCOMMEngine:
         self._learning.load(_checked_path(path), reader)
 
     def reset(self) -> None:
-        """Wait for calls under way, then forget all KV, learned state and totals."""
+        """Wait for calls under way, then forget all KV, learned state and totals. A store keeps its own."""
         self._memory.clear()  # so that no audit is waited for only to be forgotten
         self.drain()
         self._memory.clear()
         self._worker.reset_totals()
         self._executor.variants.forget()
+        if self._storage:
+            self._storage.identify()
 
     def close(self) -> None:
-        """Cancel calls under way, stop the worker and free the memory. A new chat on the model gets a new engine."""
-        self._worker.stop()
+        """Cancel calls under way, finish writes and free the memory. A new chat on the model gets a new engine."""
+        self._stop()
         self._memory.close()
 
     @classmethod
@@ -173,9 +181,17 @@ class KVCOMMEngine:
         found = engine._executor.findings
         engine._memory = Memory(free_memory(found.devices) // 4 if config.memory is None else int(config.memory))
         engine._learning = Learning(engine._memory)
-        engine._worker = Worker(engine._executor, engine._memory)
+        engine._storage = None
+        if config.store is not None and found.layout.layers:
+            engine._storage = Storage(config, engine._executor.variants, engine._memory, engine._learning)
+        elif config.store is not None:
+            warnings.warn("this model has a cache of its own kind, which no store can keep", stacklevel=4)
+        engine._worker = Worker(engine._executor, engine._memory, engine._storage)
+        if engine._storage:
+            engine._storage.outbox.urgent = engine._worker.owes_first_token
         engine._chats = weakref.WeakSet()
-        weakref.finalize(engine, engine._worker.stop)  # also at exit, where a pass under way would abort the process
+        # Also at exit, where a pass under way would abort the process.
+        engine._stop = weakref.finalize(engine, _stop, engine._worker, engine._storage)
         if found.obstacle:
             reused = "only exact prefixes are reused" if found.resumes else "every prompt is computed whole"
             name = type(engine._executor.variants.model).__name__
@@ -207,6 +223,13 @@ class KVCOMMEngine:
             name = type(self._executor.variants.model).__name__
             raise ModelError(f"{what} moves KV, and that of {name} can't be moved: {obstacle}; use the prefix policy")
 
+    def _fetch(self, order: Order) -> Order:
+        """Read what the store has of a prompt. It runs on the caller's thread, so that no other call waits for it."""
+        if self._storage:
+            self._worker.check_usable()
+            order.fetched.extend(self._storage.fetch_for(order))
+        return order
+
     def _submit(self, call: Call[Any]) -> None:
         request = call.order.request
         if request is None:
@@ -216,6 +239,12 @@ class KVCOMMEngine:
         else:
             request = self.get_request_state(request)
         self._worker.submit(call, request)
+
+
+def _stop(worker: Worker, storage: Storage | None) -> None:
+    worker.stop()
+    if storage:
+        storage.close()
 
 
 def _checked_path(path: object) -> Path:

@@ -37,15 +37,15 @@ class Learning:
         return self._memory.with_knowledge(lambda known: known.calibrations.get(salt, Calibration()))
 
     def learn(self, route: Route, moments: Moments, kept: float) -> None:
-        """Add to a route's regression. If another thread changed it meanwhile, the sum is taken again."""
-        while not self._swap(route, earlier := self.state(route).regression, Regression.fit(earlier, moments, kept)):
-            pass
+        """Add to a route's regression."""
+        self._add(route, moments, kept)
+        self.note_lesson()
 
     def record(self, routes: Iterable[Route], finding: Finding) -> None:
         """Enter an audit's finding on every route of its call."""
 
         def enter(known: Knowledge) -> None:
-            known.audits += finding.tally
+            known.audits, known.unshared = known.audits + finding.tally, True
             for route in routes:
                 state = known.state(route)
                 known.put(route, replace(state, ledger=state.ledger.after_audit(finding, pooled=not route.reader)))
@@ -73,7 +73,30 @@ class Learning:
         ]
 
     def save(self, path: Path, model: str) -> None:
+        self.note_file(write_state(path, self.snapshot(), model))
+
+    def load(self, path: Path, reader: Reader) -> None:
+        self.merge(*read_state(path, reader, most_bytes=self._memory.limit // 2))
+        self.note_lesson()
+
+    def files(self) -> set[str]:
+        """The checksums of the states that it holds whole."""
+        return self._memory.with_knowledge(lambda known: set(known.files))
+
+    def note_file(self, checksum: str) -> None:
+        self._memory.with_knowledge(lambda known: known.files.append(checksum))
+
+    def has_unshared(self) -> bool:
+        return self._memory.with_knowledge(lambda known: known.unshared)
+
+    def note_lesson(self) -> None:
+        self._memory.with_knowledge(lambda known: setattr(known, "unshared", True))
+
+    def snapshot(self, shared: bool = False) -> State:
+        """`shared` says that it is for the store."""
+
         def snapshot(known: Knowledge) -> State:
+            known.unshared &= not shared
             return State(
                 {route: state.ledger for route, state in known.states.items()},
                 {route: state.regression.moments for route, state in known.states.items() if state.regression},
@@ -82,14 +105,10 @@ class Learning:
                 list(known.files),
             )
 
-        checksum = write_state(path, self._memory.with_knowledge(snapshot), model)
-        self._memory.with_knowledge(lambda known: known.files.append(checksum))
+        return self._memory.with_knowledge(snapshot)
 
-    def load(self, path: Path, reader: Reader) -> None:
-        state, checksum = read_state(path, reader, most_bytes=self._memory.limit // 2)
-
-        files = self._memory.with_knowledge(lambda known: set(known.files))
-        if checksum in files:
+    def merge(self, state: State, checksum: str) -> None:
+        if checksum in (files := self.files()):
             return
         # Two states with an ancestor in common both hold what it knew, and their sum would count that twice.
         related = not files.isdisjoint(state.contains)
@@ -112,9 +131,14 @@ class Learning:
         self._memory.with_knowledge(merge)
         for route, moments in state.moments.items():
             if related and self.state(route).regression:
-                self.learn(route, moments.halved(), kept=0.5)
+                self._add(route, moments.halved(), kept=0.5)
             else:
-                self.learn(route, moments, kept=1)
+                self._add(route, moments, kept=1)
+
+    def _add(self, route: Route, moments: Moments, kept: float) -> None:
+        """If another thread changed the regression meanwhile, the sum is taken again."""
+        while not self._swap(route, earlier := self.state(route).regression, Regression.fit(earlier, moments, kept)):
+            pass
 
     def _swap(self, route: Route, earlier: Regression | None, fitted: Regression | None) -> bool:
         if fitted and fitted.nbytes > self._memory.limit // 2:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import TypedDict, TypeVar
 from weakref import WeakValueDictionary
 
@@ -59,6 +59,8 @@ class Memory:
         self._entries: OrderedDict[_Entry, int] = OrderedDict()  # their bytes, least recently used first
         self._entry_bytes = 0
         self._evictions = self._dropped = 0
+        self.pinned: frozenset[Segment] = frozenset()  # at most half of the budget
+        self.on_finish: Callable[[Request, bool], None] = lambda request, commit: None
 
     def request(self, uid: str) -> Request:
         """The open request with this uid, opened if there is none."""
@@ -85,14 +87,56 @@ class Memory:
                 self._commit(found)
             self._drop(found)
             self._trim()
+        self.on_finish(found, commit)
         with self.changed:
             self.changed.notify_all()
 
-    def match(self, prompt: Prompt, salt: str, request: Request) -> Matches:
+    def match(
+        self, prompt: Prompt, salt: str, request: Request | str | None, fetched: Sequence[Listing] = ()
+    ) -> Matches:
+        """What was `fetched` from a store is listed for this match alone, so that it serves even if it doesn't fit."""
         with self._lock:
-            matches = self._catalog.match(prompt, salt, self._visible_to(request))
+            reader = self._requests.get(request) if isinstance(request, str) else request
+            for listing in fetched:
+                self._catalog.add(listing)
+            try:
+                matches = self._catalog.match(prompt, salt, self._visible_to(reader))
+            finally:
+                for listing in fetched:
+                    self._catalog.remove(listing.segment)
             self._touch([*matches.others, *reversed(matches.prefix)])
             return matches
+
+    def adopt(self, listing: Listing) -> bool:
+        """Keep what was read from a store, if it fits. It was committed already, by whoever wrote it."""
+        with self._lock:
+            if fits := listing.segment.nbytes <= self._room():
+                self._add(listing.segment, listing.segment.nbytes)
+                self._catalog.add(listing)
+                self._trim()
+            return fits
+
+    def find(self, tokens: Tokens, salt: str) -> tuple[tuple[Match, ...], tuple[Match, ...]]:
+        """The committed prefix of `tokens`, and the runs in them. It counts as no use."""
+        with self._lock:
+            visible = self._visible_to(None)
+            return self._catalog.prefix(tokens, salt, visible), self._catalog.runs(tokens, salt, visible)
+
+    def pin(self, segments: Set[Segment], pinned: bool) -> int:
+        with self._lock:
+            wanted = self.pinned | (segments & self._entries.keys()) if pinned else self.pinned - segments
+            if sum(segment.nbytes for segment in wanted) > self.limit // 2:
+                raise InvalidRequest(f"pins may hold half of the engine's `memory`, which is {self.limit:,} bytes")
+            changed, self.pinned = len(wanted ^ self.pinned), wanted
+            return changed
+
+    def remove(self, segments: Set[Segment]) -> int:
+        with self._lock:
+            held = [segment for segment in segments if segment in self._entries]
+            for segment in held:
+                self._drop(segment)
+            self._trim()
+            return len(held)
 
     def prefix(self, tokens: Tokens, salt: str, request: Request) -> tuple[Match, ...]:
         with self._lock:
@@ -129,14 +173,6 @@ class Memory:
     def count_fault(self) -> None:
         with self._lock:
             self._dropped += 1
-
-    def discard(self, matches: Iterable[Match]) -> None:
-        """Forget stored KV that has proved faulty."""
-        with self._lock:
-            self._dropped += 1
-            for segment in {match._segment for match in matches} & self._entries.keys():
-                self._drop(segment)
-            self._trim()
 
     def stage(self, request: Request, item: Listing | Update | Job, keep: Iterable[Match] = ()) -> None:
         """Add to a request's log, evicting to make room, the segments of `keep` last. What can't fit is dropped."""
@@ -190,11 +226,12 @@ class Memory:
 
     # The methods below expect the lock to be held.
 
-    def _visible_to(self, request: Request) -> Visible:
+    def _visible_to(self, request: Request | None) -> Visible:
         return lambda segment: self._owners.get(segment, request) is request
 
     def _room(self) -> int:
-        return self.limit - min(self._knowledge.nbytes, self.limit // 2) - _REQUEST_BYTES
+        pinned = sum(segment.nbytes for segment in self.pinned)
+        return self.limit - min(self._knowledge.nbytes, self.limit // 2) - pinned - _REQUEST_BYTES
 
     def _admits(self, nbytes: int) -> bool:
         fits = nbytes <= self._room()
@@ -220,7 +257,7 @@ class Memory:
             if self._knowledge.nbytes > self.limit // 2:
                 self._knowledge.evict()
             else:
-                oldest = next(iter(self._entries))
+                oldest = next(entry for entry in self._entries if entry not in self.pinned)
                 self._dropped += isinstance(oldest, Job)
                 self._drop(oldest)
 
@@ -259,6 +296,8 @@ class Memory:
             del owner._staged[entry]
         if isinstance(entry, Segment):
             self._catalog.remove(entry)
+            if entry in self.pinned:
+                self.pinned -= {entry}
             for job in (job for job in self._jobs if entry in job.segments):
                 self._entries[job] += entry.nbytes
                 self._entry_bytes += entry.nbytes

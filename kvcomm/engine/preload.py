@@ -86,7 +86,7 @@ class PreloadCall(Call[Timing]):
         self._span = _document(order.prompt)
         self._room = min(len(self._span), _MOST_ROOM, order.variant.longest - len(order.prompt.tokens))
         super().__init__(order, self._room)
-        self._document = order.prompt.tokens[self._span.start : self._span.stop].copy()
+        self.document = order.prompt.tokens[self._span.start : self._span.stop].copy()
         self.nbytes = segment_bytes(layout, len(self._span)) + 4 * len(layout.layers) * len(self._span)
         self.opening_bytes = segment_bytes(layout, self._span.start)
 
@@ -101,8 +101,8 @@ class PreloadCall(Call[Timing]):
         self._first_token()
         layers, start = range(len(executor.layout.layers)), len(self.order.prompt.tokens)
         self._salience = torch.zeros(len(layers), len(self._span))
-        for at in range(0, len(self._document), self._room):
-            piece = self._document[at : at + self._room]
+        for at in range(0, len(self.document), self._room):
+            piece = self.document[at : at + self._room]
             positions = np.arange(start + len(piece))
             paid = executor.probe_attention(sequence, piece, positions[start:], Watch(layers, len(piece), peak=True))
             self._salience = torch.maximum(self._salience, paid.amax(1)[:, self._span.start : self._span.stop])
@@ -116,7 +116,7 @@ class PreloadCall(Call[Timing]):
             opening = Segment(tokens[exact_tokens:start].copy(), exact_tokens, kv, nbytes, salt, _AGENT, "prompt")
             yield Listing(opening, tokens, exact=True)
         kv = layout.copy(sequence.buffer, start, len(self._span))
-        yield Listing(Segment(self._document, start, kv, self.nbytes, salt, _AGENT, "prompt", self._salience), tokens)
+        yield Listing(Segment(self.document, start, kv, self.nbytes, salt, _AGENT, "prompt", self._salience), tokens)
 
     def result(self, sequence: Sequence, report: Report, timing: Timing) -> Timing:
         return timing

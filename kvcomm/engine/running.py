@@ -11,35 +11,40 @@ from loguru import logger
 from kvcomm.anchors.knowledge import Update
 from kvcomm.engine.audit import Audit
 from kvcomm.engine.call import Call, Timing
+from kvcomm.engine.fetching import is_complete
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
-from kvcomm.engine.planning import Planner
+from kvcomm.engine.planning import Planner, Served
 from kvcomm.engine.preload import PreloadCall
 from kvcomm.engine.request import Request
 from kvcomm.engine.staging import Finished, cut, fates_of, snapshots
+from kvcomm.engine.storage import Storage
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
+from kvcomm.kv.arriving import Lost
 from kvcomm.kv.catalog import Listing
 from kvcomm.kv.segment import Match
 from kvcomm.policies.base import Plan
+from kvcomm.prompt.tokens import Tokens
 
 
 class Running:
     """A call that has its buffer. Dropping it frees the buffer, and leaves nothing in the engine."""
 
-    def __init__(self, call: Call[Any], request: Request, executor: Executor, memory: Memory) -> None:
-        self.call, self._request, self._executor, self._memory = call, request, executor, memory
-        order, prompt = call.order, call.order.prompt
-        self._matches = memory.match(prompt, order.salt, request)
-        self._planner = Planner(executor, Learning(memory), order, self._matches)
-        # An audit may go on where a short reply has ended.
-        room = max(len(call.tokens), len(prompt.tokens) + KL_TOKENS)
-        served = self._planner.serve(order.policy.plan, room)
-        if served.schedule.report.reused_tokens and served.logits.isnan().any():
-            # A NaN spreads even through masked attention, so nothing in that buffer can be kept.
-            memory.discard(reuse.match for reuse in served.plan.reuse)
-            self._matches = replace(self._matches, others=())
-            served = self._planner.serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers"), room)
+    def __init__(
+        self, call: Call[Any], request: Request, executor: Executor, memory: Memory, storage: Storage | None
+    ) -> None:
+        self.call, self._request, self._executor, self._memory, self._storage = call, request, executor, memory, storage
+        self._staged: list[Listing] = []  # for the store
+        fetched, call.order.fetched[:] = list(call.order.fetched), ()
+        try:
+            served = self._serve(fetched)
+        except Lost:
+            served = self._serve(fetched := [listing for listing in fetched if is_complete(listing.segment)])
+        used = {match._segment for match in (*self._matches.prefix, *self._matches.others)}
+        for listing in fetched:
+            if listing.segment in used and is_complete(listing.segment):
+                memory.adopt(listing)
         self._plan, self._approximate = served.plan, served.schedule.first_approximate
         self.report, self.sequence, self.first_logits = served.schedule.report, served.sequence, served.logits
         self._computed, self._shared = served.schedule.computed, False
@@ -64,6 +69,24 @@ class Running:
         logger.debug("{}, first token after {:.3f} s", self.report, timing.ttft)
         return self.call.result(self.sequence, self.report, timing)
 
+    def _serve(self, fetched: list[Listing]) -> Served:
+        order = self.call.order
+        self._matches = self._memory.match(order.prompt, order.salt, self._request, fetched)
+        self._planner = Planner(self._executor, Learning(self._memory), order, self._matches)
+        # An audit may go on where a short reply has ended.
+        room = max(len(self.call.tokens), len(order.prompt.tokens) + KL_TOKENS)
+        served = self._planner.serve(order.policy.plan, room)
+        if not (served.schedule.report.reused_tokens and served.logits.isnan().any()):
+            return served
+        # A NaN spreads even through masked attention, so nothing in that buffer can be kept.
+        faulty = {reuse.match._segment for reuse in served.plan.reuse}
+        self._memory.count_fault()
+        self._memory.remove(faulty)
+        if self._storage:
+            self._storage.forget(faulty)
+        self._matches = replace(self._matches, others=())
+        return self._planner.serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers"), room)
+
     def _try(self, stage: Callable[[], None]) -> None:
         try:
             stage()
@@ -85,6 +108,8 @@ class Running:
         if isinstance(call, PreloadCall):
             for listing in call.listings(self.sequence, self._matches.exact_tokens):
                 memory.stage(self._request, listing)
+                if self._storage and not listing.exact:
+                    self._storage.stage(self._request, order.salt, self.sequence.layout, call.tokens[:0], [], [listing])
             return
         if not self.sequence.layout.layers:
             for listing in snapshots(order.prompt, order.salt, self.sequence.snapshots):
@@ -95,17 +120,46 @@ class Running:
         fates = fates_of(len(tokens), self._matches, self._computed) if call.replies else None
         finished = Finished(order.prompt, order.salt, self._matches, tokens, buffer, self._approximate, fates)
         learned = plan._learn(buffer) if plan._learn and self._approximate is None else ()
-        keep = self._stage_cuts(finished, chain(plan._updates, learned))
+        prefix = self._stage_cuts(finished, chain(plan._updates, learned))
+        if self._storage:
+            self._stage_for_store(self._storage, tokens, prefix)
         if plan._audit:
             audit = Audit(plan._audit, self._planner, self.sequence, self._approximate, call.said)
-            memory.stage(self._request, audit, keep)
+            memory.stage(self._request, audit, self._kept(prefix))
 
-    def _stage_cuts(self, finished: Finished, updates: Iterable[Update]) -> list[Match]:
-        """Stage `updates`, and the KV that isn't stored yet. Returns the matches that should be evicted last."""
-        memory = self._memory
+    def _stage_cuts(self, finished: Finished, updates: Iterable[Update]) -> tuple[Match, ...]:
+        """Stage `updates`, and the KV that isn't stored yet. Returns the exact prefix that was."""
+        memory, storage = self._memory, self._storage
+
+        def admits(nbytes: int) -> bool:
+            return (storage is not None and nbytes <= storage.outbox.limit) or memory.admits(nbytes)
+
         prefix = memory.prefix(finished.sequence[: self._approximate], finished.salt, self._request)
-        keep = [*self._matches.others, *reversed(prefix)]
-        listings = cut(self.sequence.layout, finished, prefix[-1].end if prefix else 0, memory.admits)
+        listings = cut(self.sequence.layout, finished, prefix[-1].end if prefix else 0, admits)
         for item in chain[Update | Listing](updates, listings):
-            memory.stage(self._request, item, keep)
-        return keep
+            memory.stage(self._request, item, self._kept(prefix))
+            if storage and isinstance(item, Listing) and item.prompt_length is None:
+                self._staged.append(item)
+        return prefix
+
+    def _kept(self, prefix: tuple[Match, ...]) -> list[Match]:
+        """The matches that should be evicted last."""
+        return [*self._matches.others, *reversed(prefix)]
+
+    def _stage_for_store(self, storage: Storage, tokens: Tokens, prefix: tuple[Match, ...]) -> None:
+        """The exact KV, the texts that are new, and those that were matched, which a tier may lack."""
+        sources, end = list(prefix), prefix[-1].end if prefix else 0
+        for piece in sorted(
+            (Match.whole(each.segment) for each in self._staged if each.exact), key=lambda each: each.start
+        ):
+            if piece.start <= end < piece.end:
+                sources.append(piece)
+                end = piece.end
+        others = self._matches.others
+        new = (each for each in self._staged if not any(m.start <= each.segment.start < m.end for m in others))
+        runs = (match._segment for match in others if match.kind == "run" and is_complete(match._segment))
+        passages = [*new, *(Listing(segment, segment.tokens) for segment in runs)]
+        layout = self.sequence.layout
+        storage.stage(
+            self._request, self.call.order.salt, layout, tokens[:end], sources, passages if layout.movable else []
+        )

@@ -15,6 +15,7 @@ from kvcomm.engine.memory import Memory
 from kvcomm.engine.openmp import disband_team
 from kvcomm.engine.request import Request
 from kvcomm.engine.running import Running
+from kvcomm.engine.storage import Storage
 from kvcomm.errors import Cancelled, InvalidRequest
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.layout import free_memory
@@ -30,8 +31,8 @@ class Worker:
     The backlog runs while there is no call, or, if it is overdue, after a call's last token.
     """
 
-    def __init__(self, executor: Executor, memory: Memory) -> None:
-        self._executor, self._memory = executor, memory
+    def __init__(self, executor: Executor, memory: Memory, storage: Storage | None) -> None:
+        self._executor, self._memory, self._storage = executor, memory, storage
         self._waiting: deque[tuple[Call[Any], Request]] = deque()
         self.backlog = Backlog(executor, memory)
         self._running: list[Running] = []
@@ -41,7 +42,7 @@ class Worker:
         self._changed = memory.changed  # guards the waiting calls, and the four below
         self._unfinished = self._draining = 0
         self._totals: Counter[str] = Counter()
-        self.stopped = False
+        self.stopped = self._admitting = False
         self._thread = threading.Thread(target=self._work, name="kvcomm-worker", daemon=True)
         self._thread.start()
 
@@ -52,6 +53,9 @@ class Worker:
             self._unfinished += 1
             self._waiting.append((call, request))
             self._changed.notify_all()
+
+    def owes_first_token(self) -> bool:
+        return self._admitting or bool(self._waiting)
 
     def check_usable(self) -> None:
         if self.stopped:
@@ -97,7 +101,9 @@ class Worker:
                 if not self._unfinished:
                     self._rest()
                 elif self._waiting and (room or not self._running):
+                    self._admitting = True
                     self._admit()
+                    self._admitting = False
                 self._decode()
         self.backlog.abandon()
 
@@ -131,7 +137,7 @@ class Worker:
         for other in self._running:
             other.share_with(waiting[1])
         try:
-            running = Running(*waiting, self._executor, self._memory)
+            running = Running(*waiting, self._executor, self._memory, self._storage)
         except BaseException as error:
             self._end(waiting[0], error)
         else:

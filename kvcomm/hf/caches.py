@@ -24,6 +24,7 @@ class _Cursor:
     start: int = 0
     end: int = 0
     scattered: Tensor | None = None  # [queries], unless they are all of [start, end)
+    prepare: Callable[[int], None] | None = None
     written: Callable[[int], None] = lambda layer: None
     claimed_length: int | None = None  # what the model is told in place of `start`
 
@@ -35,6 +36,8 @@ class _BufferLayer(DynamicLayer):
         self.is_initialized = True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self._cursor.prepare:
+            self._cursor.prepare(self._index)
         kv = self._write(self._buffer.keys, key_states), self._write(self._buffer.values, value_states)
         self._cursor.written(self._index)
         return kv
@@ -61,6 +64,10 @@ class BufferCache(Cache):
     def aim(self, start: int, end: int, scattered: Tensor | None) -> None:
         """The next pass writes [start, end), or only the `scattered` positions in it, and sees [0, end)."""
         self._cursor.start, self._cursor.end, self._cursor.scattered = start, end, scattered
+
+    def prepare(self, prepare: Callable[[int], None] | None) -> None:
+        """From now on, call `prepare` with each layer before that is written or read."""
+        self._cursor.prepare = prepare
 
     def tell(self, written: Callable[[int], None]) -> None:
         """From now on, call `written` with each layer that has its KV. It may raise to end the pass."""

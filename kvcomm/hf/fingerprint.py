@@ -12,6 +12,22 @@ from kvcomm.hf.adapters import adapter_parameters
 from kvcomm.hf.weights import is_offloaded, tensor_digest, weights
 from kvcomm.kv.layout import KVLayout
 
+# Settings that change what the same weights compute. A list, because releases of transformers add and rename others.
+_SETTINGS = (
+    *("model_type", "hidden_act", "hidden_activation", "activation_function", "num_attention_heads"),
+    *("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "clip_qkv", "use_parallel_residual"),
+    *("attn_logit_softcapping", "query_pre_attn_scalar", "attention_multiplier", "embedding_multiplier"),
+    *("residual_multiplier", "num_experts_per_tok", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
+)
+
+
+def model_id(model: Any, fingerprinted: str) -> str:
+    """For a store's keys: the `fingerprint` of the weights, with the settings that change KV."""
+    config = model.config.get_text_config(decoder=True)
+    found = ((name, getattr(config, name, None)) for name in _SETTINGS)
+    settings = [(name, float(value) if isinstance(value, int) else value) for name, value in found if value is not None]
+    return hashlib.sha256(repr((fingerprinted, settings)).encode()).hexdigest()
+
 
 def fingerprint(model: Any, layout: KVLayout) -> str:
     """A hash of every weight but the adapters', the dtype, the rotations and the windows."""

@@ -1,6 +1,7 @@
 """One call's KV: in a buffer of ours or, for a model that needs it, in the model's own cache."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from kvcomm.hf.caches import BufferCache, Snapshot, to_dynamic_cache
 from kvcomm.hf.variants import Variant
 from kvcomm.hf.watching import Watch
-from kvcomm.kv.assembly import Reuse, assemble
+from kvcomm.kv.assembly import Placement, Reuse
 from kvcomm.kv.layout import KV, KVLayout
 from kvcomm.kv.segment import Match
 from kvcomm.prompt.tokens import Tokens
@@ -29,6 +30,7 @@ class Sequence:
         self.snapshots: dict[int, Snapshot] = {}  # by length; a buffer needs none, because it can be cut anywhere
         self._tokens = np.zeros(room, dtype=np.int64)
         self._placed: dict[Match, Reuse] = {}
+        self._awaited: dict[Match, Placement] = {}  # each layer of these is assembled when a pass reaches it
 
     @property
     def layout(self) -> KVLayout:
@@ -37,14 +39,20 @@ class Sequence:
     def place(self, stored: Iterable[Reuse]) -> None:
         """Assemble stored KV. What a probe had placed isn't assembled twice."""
         new = {reuse.match: reuse for reuse in stored if self._placed.get(reuse.match) != reuse}
-        assemble(self.layout, self.buffer, new.values())
+        for match, reuse in new.items():
+            if (placement := Placement(self.layout, self.buffer, reuse)).waits:
+                self._awaited[match] = placement
+            else:
+                self._awaited.pop(match, None)
+                placement.write_all()
         self._placed.update(new)
 
     def prefill(self, tokens: Tokens, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int]) -> Tensor:
         """Compute the positions `computed` of a prompt. At `edges`, later prompts are likely to part from it."""
         self._tokens[: len(tokens)] = tokens
         logits = self._fill(stored, computed, edges)[-1]
-        self._placed.clear()  # which lets go of their segments
+        self._placed, self._awaited = {}, {}  # which lets go of their segments
+        self.cache.prepare(None)
         return logits
 
     def run(self, tokens: Tokens, positions: Tokens, keep: int = 1, watch: Watch | None = None) -> Tensor:
@@ -66,7 +74,17 @@ class Sequence:
         return self.run(self._tokens[computed], computed)
 
     def _pass(self, tokens: Tokens, positions: Tokens, keep: int, watch: Watch | None) -> Tensor:
+        if self._awaited:
+            self.cache.prepare(partial(_assemble_layer, list(self._awaited.values()), watch, int(positions[-1]) + 1))
         return self.variant.forward.in_buffer(self.cache, tokens, positions, keep, watch)
+
+
+def _assemble_layer(awaited: list[Placement], watch: Watch | None, length: int, layer: int) -> None:
+    glance = None
+    if watch and watch.sees:
+        glance = np.arange(length) if layer in watch.layers else watch.sees(layer)
+    for placement in awaited:
+        placement.write(layer, glance)
 
 
 class OwnCacheSequence(Sequence):

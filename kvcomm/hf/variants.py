@@ -1,5 +1,6 @@
 """What a model computes depends on its adapters and, under LongRoPE, on the sequence's length."""
 
+import re
 import threading
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,11 @@ class Variant:
     beyond: "Variant | None" = None  # for longer ones
 
 
+def is_portable(tag: str) -> bool:
+    """False once adapters were unloaded, and perhaps merged first: no tag says what the weights are then."""
+    return not re.search(r"(^| )unloaded-\d+( long)?$", tag)
+
+
 class Variants:
     """Those of one model. Safe for any thread."""
 
@@ -37,6 +43,10 @@ class Variants:
             self.findings = replace(self._long, resumes=self._long.resumes and self.findings.resumes)
         self._lock = threading.Lock()
         self.forget()
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.model, "name_or_path", "") or type(self.model).__name__)
 
     def forget(self) -> None:
         """Take the model as it is now for the plain one. Its views are made anew."""

@@ -1,14 +1,16 @@
 """Writing stored KV into a call's buffer, corrected and rotated on the way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from kvcomm.kv.arriving import Arriving
 from kvcomm.kv.layout import KV, KVHandle, KVLayout, LayerKV, TensorLayout
 from kvcomm.kv.rope import Rotation, Turn
 from kvcomm.kv.segment import Match
+from kvcomm.prompt.tokens import Tokens
 
 Correction = Callable[[int, Tensor, Tensor], object]
 """Called with a layer's index, keys and values, which it changes in place. They are un-rotated fp32 copies."""
@@ -60,18 +62,42 @@ class Unrotated:
         return LayerKV(*map(self._mover, self._layout.layers[layer].tensors, stored))
 
 
-def assemble(layout: KVLayout, buffer: KV, reused: Iterable[Reuse]) -> None:
-    """Write each match's KV where the match stands in the prompt."""
-    for reuse in reused:
-        match, segment = reuse.match, reuse.match._segment
-        base = Unrotated.base(layout, match)
-        mover = Mover(None if reuse.correction else segment.start + match._offset, match.start, len(match))
-        for index, layer in enumerate(layout.layers):
-            if reuse.correction:
-                kv = base[index]
-                reuse.correction(index, *kv)
-            else:
-                kv = segment.kv.read(index, match._offset, len(match))
-            target = buffer.read(index, match.start, len(match))
-            mover(layer.keys, kv.keys, out=target.keys)
-            mover(layer.values, kv.values, out=target.values)
+class Placement:
+    """Writes a match's KV where the match stands in the prompt, a layer at a time."""
+
+    def __init__(self, layout: KVLayout, buffer: KV, reuse: Reuse) -> None:
+        self._layout, self._buffer, self._reuse = layout, buffer, reuse
+        match = reuse.match
+        self._base = Unrotated.base(layout, match)
+        self._mover = Mover(None if reuse.correction else match._segment.start + match._offset, match.start, len(match))
+        self._written: set[int] = set()
+
+    @property
+    def waits(self) -> bool:
+        """Whether its KV is still arriving."""
+        kv = self._reuse.match._segment.kv
+        return isinstance(kv, Arriving) and not kv.has(len(self._layout.layers) - 1)
+
+    def write_all(self) -> None:
+        for layer in range(len(self._layout.layers)):
+            self.write(layer)
+
+    def write(self, layer: int, glance: Tokens | None = None) -> None:
+        """A probe that will only `glance` at some positions needn't wait for the layer's turn."""
+        if layer in self._written:
+            return
+        match, correction, source = self._reuse.match, self._reuse.correction, self._reuse.match._segment.kv
+        if glance is not None and not correction and isinstance(source, Arriving) and not source.has(layer):
+            wanted = glance[(match.start <= glance) & (glance < match.end)] - match.start
+            self._put(layer, source.sample(layer, match._offset, len(match), wanted))
+            return
+        kv = self._base[layer] if correction else source.read(layer, match._offset, len(match))
+        if correction:
+            correction(layer, *kv)
+        self._put(layer, kv)
+        self._written.add(layer)
+
+    def _put(self, layer: int, kv: LayerKV) -> None:
+        target = self._buffer.read(layer, self._reuse.match.start, len(self._reuse.match))
+        for layout, tensor, out in zip(self._layout.layers[layer].tensors, kv, target, strict=True):
+            self._mover(layout, tensor, out)

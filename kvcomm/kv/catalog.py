@@ -24,6 +24,7 @@ class Listing:
     exact: bool = False  # no approximate token came before it or is in it, so it may serve as a prefix
     literal_of: str | None = None  # it is the whole of a template's text after this slot
     prompt_length: int | None = None  # it is a conversation, which only a prompt longer than this can continue
+    movable: bool = True  # False: it serves only as a prefix, because it may span the texts of several producers
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Catalog:
             self._conversations.add(segment, [((segment.salt, segment.producer), listing.prompt_length)])
             self._histories[segment] = listing.sequence
             return
-        self._runs.add(segment)
+        if listing.movable:
+            self._runs.add(segment)
         if listing.exact:
             self._prefixes.add(segment, listing.sequence)
         if listing.literal_of is not None:
@@ -95,6 +97,11 @@ class Catalog:
             elif part.kind == "literal" and part.start >= done:
                 others += self._literal(prompt, part, salt, visible)
         return Matches(prefix, tuple(others))
+
+    def runs(self, tokens: Tokens, salt: str, visible: Visible) -> tuple[Match, ...]:
+        """Anywhere in `tokens`, also within an exact prefix."""
+        whole = Part(0, len(tokens), "plain")
+        return tuple(self._find_runs(Prompt(tokens, (whole,), ""), whole, 0, salt, visible))
 
     def _conversation(self, prompt: Prompt, exact: int, salt: str, visible: Visible) -> Iterator[Match]:
         for segment, prompt_length in reversed(self._conversations.get((salt, prompt.agent)).items()):

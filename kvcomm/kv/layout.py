@@ -86,7 +86,7 @@ class KVLayout:
         for tensor in self._tensors:
             sizes[tensor.device, tensor.dtype].append(tensor.heads * tokens * tensor.size)
         pieces = {
-            (device, dtype): iter(_empty(sum(counts), device, dtype).split(counts))
+            (device, dtype): iter(uninitialised(sum(counts), device, dtype).split(counts))
             for (device, dtype), counts in sizes.items()
         }
 
@@ -105,7 +105,7 @@ class KVLayout:
         return copied
 
 
-def _empty(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+def uninitialised(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     """On the host it comes from NumPy, which asks for huge pages. Touching small ones costs more than assembly does."""
     if device.type != "cpu" or not count:
         return torch.empty(count, device=device, dtype=dtype)

@@ -42,6 +42,7 @@ class Segment:
     salience: Tensor | None = None  # if it was preloaded: the most attention that each token got, [layers, tokens]
     snapshot: Any = None  # in place of `kv`, for a model with a cache of its own: that cache after all the tokens
     fates: Tokens | None = None  # if it is a conversation: each token's `Fate`
+    source: str | None = None  # if it was read from a store: its passage's key there
     serial: int = field(default_factory=count().__next__)  # lower is older
 
 
@@ -55,6 +56,11 @@ class Match:
     slot: str  # the placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from
     _segment: Segment = field(repr=False)
     _offset: int = field(repr=False)  # the index in the segment of the token at `start`
+
+    @classmethod
+    def whole(cls, segment: Segment) -> "Match":
+        """All of a segment, where it was computed."""
+        return cls(segment.start, segment.start + len(segment.tokens), "prefix", segment.origin, segment, 0)
 
     def __len__(self) -> int:
         return self.end - self.start

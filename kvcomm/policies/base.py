@@ -89,6 +89,8 @@ class Policy(ABC):
     moves_kv: ClassVar[bool] = True
     """False promises that plans take only the exact prefix, so that the policy suits any model."""
 
+    _streams: ClassVar[bool] = False  # its plans read KV only through passes, so they may start while a store loads it
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()

@@ -36,6 +36,8 @@ class QCFuse(Policy):
     sinks: int = 4
     critical_layers: Sequence[int] | str | None = None
 
+    _streams = True
+
     def __post_init__(self) -> None:
         check_share("ratio", self.ratio)
         check_share("digest_ratio", self.digest_ratio)

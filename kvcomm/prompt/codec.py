@@ -65,6 +65,11 @@ class ChatCodec:
         ids, _ = self._spell_out(text, [found.start() + 1 for found in self._control_text.finditer(text)])
         return np.array(ids, dtype=np.int64)
 
+    def encode_rendered(self, text: str) -> list[int]:
+        """Tokenise text as it stands, in which control-token text is control tokens."""
+        ids: list[int] = _encode(self.backend, text).ids
+        return ids
+
     def check_fits(self, tokens: int, what: str) -> None:
         if tokens > self._context_length:
             raise ContextLengthExceeded(

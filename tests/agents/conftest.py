@@ -1,21 +1,10 @@
-import os
-import shutil
 from pathlib import Path
 
 import pytest
 
 from kvcomm.hf.loading import ModelSource
-from kvcomm_agents.cli import main
 from kvcomm_agents.sandbox import Sandbox
-
-
-@pytest.fixture
-def kvcomm(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return (status, *capsys.readouterr())
-
-    return run
+from tests.programs import program
 
 
 @pytest.fixture
@@ -27,13 +16,6 @@ def no_weights(monkeypatch):
 def data():
     """Small files in each data set's format, written for these tests."""
     return Path(__file__).parent / "data"
-
-
-def program(name, package):
-    if not (found := shutil.which(name)):
-        stop = pytest.fail if os.environ.get("KVCOMM_TEST_PROGRAMS") == "required" else pytest.skip
-        stop(f"needs {name}; on Debian: apt install {package}")
-    return found
 
 
 @pytest.fixture(scope="session")

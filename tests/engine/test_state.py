@@ -1,8 +1,5 @@
 """engine.save and engine.load."""
 
-from pathlib import Path
-
-import peft
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -13,10 +10,9 @@ from kvcomm import ConfigError
 from kvcomm.engine.scope import scope
 from kvcomm.hf.fingerprint import fingerprints_v1
 from kvcomm.policies import Anchor, Learned
-from tests.support import error, team_request, tiny_model, train
+from tests.support import SAMPLES, error, sample_model, team_request, tiny_model, train
 
 LOOSE, OPEN = Learned(max_kl=100), Anchor(threshold=1)
-SAMPLES = Path(__file__).parents[1] / "data"
 
 
 def tune(llm, seeds=range(3), **options):
@@ -189,16 +185,6 @@ def test_a_save_that_fails_leaves_no_file_behind(llm, tmp_path):
         with pytest.raises(ConfigError, match="can't write"):
             llm.engine.save(path)
     assert [each.name for each in tmp_path.rglob("*")] == ["folder"]
-
-
-def sample_model(adapted=False):
-    """Its weights are the same in every release of torch."""
-    model = tiny_model(num_hidden_layers=2, num_key_value_heads=1, head_dim=4)
-    if adapted:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"]))
-    for weight in model.parameters():
-        weight.data = (torch.arange(weight.numel()).square() % 251 - 125).view_as(weight) / 512
-    return model
 
 
 @pytest.mark.parametrize("sample", ["v1", "v1-adapted", "v2-adapted"])

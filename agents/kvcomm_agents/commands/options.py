@@ -1,6 +1,7 @@
 """Flags that several subcommands take, and what they stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -26,6 +27,8 @@ TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run Python code that comes with the model.", rich_help_panel=_MODEL)
 ]
 Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. Default: a quarter of what is free.")]
+STORE_HELP = "A folder or a redis:// URL, optionally with a cap, as in '~/kv cap=20GB'. Repeat it for tiers."
+Store = Annotated[list[str] | None, Option(help=STORE_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
 MaxNewTokens = Annotated[int | None, Option(min=1, help="The longest reply, for every agent.")]
 RunCode = Annotated[bool, Option("--run-code", help="Run code that the model writes, in bubblewrap.")]
@@ -50,8 +53,23 @@ def given(**flags: Any) -> Mapping[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def engine_config(in_file: KVCommConfig | None, memory: str | None) -> KVCommConfig | None:
-    return in_file if memory is None else KVCommConfig(**{**dict(in_file or ()), "memory": memory})
+def engine_config(
+    in_file: KVCommConfig | None, memory: str | None, store: list[str] | None = None
+) -> KVCommConfig | None:
+    flags = given(memory=memory, store=store or None)
+    return KVCommConfig(**{**dict(in_file or ()), **flags}) if flags else in_file
+
+
+def with_flags(command: Callable[..., None], flags: Mapping[str, tuple[Any, Any]]) -> Callable[..., None]:
+    """Show typer `flags`, each an annotation and a default, in place of a command's `**` parameter."""
+    *shared, _ = signature(command).parameters.values()
+    own = (
+        Parameter(name, Parameter.KEYWORD_ONLY, annotation=kind, default=default)
+        for name, (kind, default) in flags.items()
+    )
+    command.__signature__ = Signature([*shared, *own])  # type: ignore[attr-defined]
+    command.__annotations__ |= {name: kind for name, (kind, _) in flags.items()}
+    return command
 
 
 def open_chat(

@@ -42,6 +42,7 @@ def run(
     max_new_tokens: options.MaxNewTokens = None,
     run_code: options.RunCode = False,
     memory: options.Memory = None,
+    store: options.Store = None,
     as_json: options.Json = False,
     model: options.Model = None,
     revision: options.Revision = None,
@@ -55,7 +56,7 @@ def run(
     """Take questions through a team of agents. Flags override the team's file."""
     team = Team.find(config).with_limit(max_new_tokens)
     questions = _questions(question, path, task, limit)
-    engine = options.engine_config(team.engine, memory)
+    engine = options.engine_config(team.engine, memory, store)
     sandbox = sandbox_for(team.runs_code, run_code, "--run-code")
     if (model := team.model if model is None else model) is None:
         raise ConfigError(f"{config} names no model; add a `model` key, or give --model")

@@ -1,0 +1,63 @@
+"""Learned state in a store: one shard for each writer, which says which other shards it contains."""
+
+import time
+
+from loguru import logger
+
+from kvcomm.anchors.statefile import Reader, pack_state, unpack_state
+from kvcomm.engine.learning import Learning
+from kvcomm.engine.scope import salt_and_variant
+from kvcomm.errors import ConfigError
+from kvcomm.hf.variants import is_portable
+from kvcomm.kv.layout import KVLayout
+from kvcomm.store.base import KVStore
+from kvcomm.store.encoding import as_bytes, as_tensor
+from kvcomm.store.tiers import tiers_of
+
+
+class Shards:
+    """A shard never changes. A writer stores a new one, and then removes those that it contains, its own last too."""
+
+    def __init__(
+        self, store: KVStore, learning: Learning, model_id: str, fingerprint: str, layout: KVLayout, most_bytes: int
+    ) -> None:
+        self._store, self._learning, self._fingerprint, self._most_bytes = store, learning, fingerprint, most_bytes
+        self._prefix = f"learned/{model_id[:40]}-"
+        self._reader = Reader(layout, lambda _: [fingerprint], lambda salt: salt)
+        self._refused: set[str] = set()
+        self.keys: list[str] = []  # those that were last seen
+
+    def read(self) -> None:
+        """Newest first, because that one may contain the others."""
+        self.keys = self._store.keys(self._prefix)
+        self._refused.intersection_update(self.keys)
+        for key in reversed(self.keys):
+            if key in self._refused or self._is_held(key) or (value := self._store._get([key])[0]) is None:
+                continue
+            try:
+                self._learning.merge(*unpack_state(as_bytes(value), "a stored shard", self._reader, self._most_bytes))
+            except ConfigError as error:
+                self._refused.add(key)
+                logger.warning("learned state was left in the store: {}", error)
+
+    def write(self) -> None:
+        """If there is anything new, or a tier has lost what the engine holds."""
+        tiers = [tier for tier in tiers_of(self._store).values() if tier.stats()[0]["available"]]
+        lost = self._learning.files() and not all(any(map(self._is_held, tier.keys(self._prefix))) for tier in tiers)
+        if not tiers or not (lost or self._learning.has_unshared()):
+            return
+        state = self._learning.snapshot(shared=True).only(lambda scope: is_portable(salt_and_variant(scope)[1]))
+        data, checksum = pack_state(state, self._fingerprint)
+        key, value = f"{self._prefix}{time.time_ns():020}-{checksum}", as_tensor(data)
+        # One that took most of a tier would push out the KV that it is for.
+        written = [tier for tier in tiers if 2 * len(data) <= tier.stats()[0]["cap"] and tier.set(key, value)]
+        if not written:
+            self._learning.note_lesson()
+            return
+        self._learning.note_file(checksum)
+        for tier in written:
+            tier.delete([old for old in tier.keys(self._prefix) if old != key and self._is_held(old)])
+        self.keys = self._store.keys(self._prefix)
+
+    def _is_held(self, key: str) -> bool:
+        return key.rpartition("-")[2] in self._learning.files()

@@ -1,0 +1,154 @@
+"""An engine's side of its store: what it reads before a call, and what it writes after a commit."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from kvcomm.config import KVCommConfig
+from kvcomm.engine.call import Order
+from kvcomm.engine.errand import Errand
+from kvcomm.engine.fetching import Fetch
+from kvcomm.engine.learning import Learning
+from kvcomm.engine.memory import Memory
+from kvcomm.engine.outbox import LONGEST_SILENCE, Outbox, Write
+from kvcomm.engine.request import Request
+from kvcomm.engine.scope import salt_and_variant
+from kvcomm.engine.shards import Shards
+from kvcomm.hf.fingerprint import fingerprint, model_id
+from kvcomm.hf.variants import Variants, is_portable
+from kvcomm.kv.catalog import Listing
+from kvcomm.kv.layout import KVLayout
+from kvcomm.kv.segment import Match, Segment
+from kvcomm.policies.dense import Dense
+from kvcomm.prompt.tokens import Prompt, Tokens
+from kvcomm.store.base import KVStore
+from kvcomm.store.keys import Space
+from kvcomm.store.models import Registration
+from kvcomm.store.opening import open_store
+from kvcomm.store.passages import passage_key, read_passages, whole
+from kvcomm.store.prefixes import Chain
+from kvcomm.store.tiers import tiers_of
+from kvcomm.store.writing import Writer
+
+_LEAST_OUTBOX = 1 << 30  # bytes; so that an engine with little memory of its own can still fill a store
+
+
+class Storage:
+    """Each tier is kept whole by itself. After a call, all that it used is written to every tier that lacks it."""
+
+    def __init__(self, config: KVCommConfig, variants: Variants, memory: Memory, learning: Learning) -> None:
+        self._variants, self._memory, self._learning, self._timeout = variants, memory, learning, config.store_timeout
+        self._owned = not isinstance(config.store, KVStore)
+        self.store: KVStore = open_store(config.store, self._timeout) if self._owned else config.store
+        self._stuck: set[Errand] = set()  # while there is one, no call waits for the store
+        self.identify()
+        self.outbox = Outbox(max(memory.limit, _LEAST_OUTBOX), self._routine)
+        memory.on_finish = self.outbox.finish
+
+    def identify(self) -> None:
+        """Take the model as it is now, register it, and add what others have learned for it."""
+        model, layout = self._variants.model, self._variants.findings.layout
+        weights = fingerprint(model, layout)
+        self.registration = Registration.of(self._variants.name, model_id(model, weights), layout)
+        self._shards = Shards(
+            self.store, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
+        )
+        Errand(self._join, LONGEST_SILENCE, self._stuck).wait()
+
+    def space(self, scope: str) -> Space | None:
+        """None for a variant that means something else in another process."""
+        salt, variant = salt_and_variant(scope)
+        return Space(self.registration.id, salt, variant, 1, self.registration.mla) if is_portable(variant) else None
+
+    def fetch_for(self, order: Order) -> tuple[Listing, ...]:
+        policy, layout = order.policy, order.variant.layout
+        if isinstance(policy, Dense):
+            return ()
+        return self.fetch(order.prompt, order.salt, layout, order.request, policy.moves_kv, policy._streams)
+
+    def fetch(
+        self,
+        prompt: Prompt,
+        scope: str,
+        layout: KVLayout,
+        request: Request | str | None,
+        passages: bool,
+        streamed: bool,
+    ) -> tuple[Listing, ...]:
+        if not (space := self.space(scope)) or self._stuck:
+            return ()
+        known = self._memory.match(prompt, scope, request)
+        return Fetch(self.store, space, layout, prompt, scope, known, self._start).run(passages, streamed)
+
+    def has_document(self, scope: str, tokens: Tokens) -> bool:
+        """Whether this text was preloaded, by any process."""
+        found: list[object] = []
+        if (space := self.space(scope)) and not self._stuck:
+            key, tiers = passage_key(space, tokens, preloaded=True), tiers_of(self.store).values()
+            self._start(
+                lambda _: found.extend(each for tier in tiers for each in whole(tier, read_passages(tier, [key])))
+            ).wait()
+        return bool(found)
+
+    def stage(
+        self,
+        request: Request,
+        scope: str,
+        layout: KVLayout,
+        exact: Tokens,
+        sources: Sequence[Match],
+        passages: Iterable[Listing],
+    ) -> None:
+        """When `request` commits, write the sequence `exact`, whose KV `sources` have, and `passages`."""
+        if not (space := self.space(scope)):
+            return
+        texts = {
+            each.segment: each.exact and each.segment.start + len(each.segment.tokens) <= len(exact)
+            for each in passages
+        }
+        segments = frozenset(texts).union(source._segment for source in sources)
+        write = partial(self._write, Chain(space, exact.copy()), layout, sources, texts)
+        self.outbox.add(Write(write, segments, request))
+
+    def forget(self, segments: Iterable[Segment]) -> None:
+        """For stored KV that has proved faulty."""
+        keys = [segment.source for segment in segments if segment.source]
+        self.outbox.add(Write(lambda _: self.store.delete(keys)))
+
+    def close(self) -> None:
+        self.outbox.flush()
+        self.outbox.stop()
+        if self._owned:
+            self.store.close()
+
+    def _write(
+        self,
+        chain: Chain,
+        layout: KVLayout,
+        sources: Sequence[Match],
+        passages: dict[Segment, bool],
+        pause: Callable[[], None],
+    ) -> None:
+        self._register()
+        for tier in tiers_of(self.store).values():
+            writer = Writer(tier, chain.space, layout, pause)
+            writer.write_prefix(chain, sources)
+            for segment, in_chain in passages.items():
+                writer.write_passage(segment, chain if in_chain else None)
+            # Last, so that they are evicted last: a prefix needs its beginning, and what was learned cost most.
+            tier._touch([*self._shards.keys, *(block.key for block in chain.blocks)])
+
+    def _join(self, _: Errand) -> None:
+        self._register()
+        self._shards.read()
+
+    def _routine(self) -> None:
+        shards = self._shards
+        shards.read()
+        shards.write()
+
+    def _register(self) -> None:
+        for tier in tiers_of(self.store).values():
+            self.registration.write(tier)
+
+    def _start(self, work: Callable[[Errand], object]) -> Errand:
+        return Errand(work, self._timeout, self._stuck)

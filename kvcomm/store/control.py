@@ -1,0 +1,198 @@
+"""Cache control by content: text, messages or token ids in, and what each tier holds of them out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack
+
+from kvcomm.errors import InvalidRequest, ModelError, Unavailable
+from kvcomm.hf.loading import ModelSource
+from kvcomm.prompt.codec import ChatCodec
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.store.base import KVStore, TierStats
+from kvcomm.store.keys import CHUNK_TOKENS, MOST_TOKENS, Space, checked_ids, checked_space
+from kvcomm.store.models import Registration, choose, registered
+from kvcomm.store.opening import Where, open_store
+from kvcomm.store.places import Held, Place, TierPlace
+from kvcomm.store.prefixes import Chain
+from kvcomm.store.tiers import tiers_of
+
+_MOST_CHARACTERS = 16 * MOST_TOKENS
+
+Content = Any  # text, chat messages, or token ids as a list, an array or a tensor
+
+
+class Whose(TypedDict, total=False):
+    model: str | None
+    salt: str | None
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens: int
+    chunks: int  # whole ones; without any, nothing was done
+    changed: int = 0  # keys, and an engine's segments
+    tiers: dict[str, Held] = field(default_factory=dict)  # afterwards
+
+
+class CacheControl:
+    """Looks after a store, given as one or as `open_store` takes it. A chat's `cache` also has its engine's memory.
+
+    Content is token ids, chat messages, or text, which is tokenised as it stands. With it go these keywords:
+        model: a registered name, or the start of an id; it isn't needed if the store has one model
+        salt: as in the calls that stored it
+        world_size: the number of tensor-parallel ranks; 1 by default
+    For text and messages, the model's tokenizer is loaded by its name, unless `tokenizer` is given.
+    """
+
+    def __init__(self, store: KVStore | Where, tokenizer: Any = None) -> None:
+        self._owned = not isinstance(store, KVStore)
+        self._store: KVStore | None = store if isinstance(store, KVStore) else open_store(store)
+        self._codec = None if tokenizer is None else ChatCodec(tokenizer, MOST_TOKENS)
+        self._codecs: dict[str, ChatCodec] = {}
+
+    def lookup(self, content: Content, **whose: Unpack[Whose]) -> Outcome:
+        """It changes nothing, not even the order of eviction."""
+        return self._do(content, whose, lambda _: 0)
+
+    def load(self, content: Content, **whose: Unpack[Whose]) -> Outcome:
+        """Copy what is stored of it to the fastest tier."""
+        return self._do(content, whose, self._load)
+
+    def pin(self, content: Content, *, tier: str | None = None, **whose: Unpack[Whose]) -> Outcome:
+        """Keep what is stored of it from eviction, in one tier or in all. One `unpin` undoes any number of pins."""
+        places = self._named(tier)
+        return self._do(content, whose, lambda chain: sum(place.pin(chain, True) for place in places))
+
+    def unpin(self, content: Content, *, tier: str | None = None, **whose: Unpack[Whose]) -> Outcome:
+        places = self._named(tier)
+        return self._do(content, whose, lambda chain: sum(place.pin(chain, False) for place in places))
+
+    def move(self, content: Content, to: str, **whose: Unpack[Whose]) -> Outcome:
+        """Copy it to one tier of the store, with its pins, and then remove it from the others."""
+        target = _pick(self._tiers(), to)
+
+        def move(chain: Chain) -> int:
+            others = [place for place in self._tiers().values() if place.tier is not target.tier]
+            copied = sum(place.copy_to(target, chain, with_pins=True) for place in others)
+            return copied + sum(place.evict(chain, force=True) for place in others)
+
+        return self._do(content, whose, move)
+
+    def evict(
+        self, content: Content, *, tier: str | None = None, force: bool = False, **whose: Unpack[Whose]
+    ) -> Outcome:
+        """Remove it from one tier or from all. What is pinned stays, unless `force` is set."""
+        places = self._named(tier)
+        return self._do(content, whose, lambda chain: sum(place.evict(chain, force) for place in places))
+
+    def clear(self, tier: str | None = None) -> None:
+        """Remove everything from one tier or from all: every model, salt and pin, and what was learned."""
+        places = self._named(tier)
+        self._settle()
+        for place in places:
+            place.clear()
+
+    def verify(self) -> list[str]:
+        """Read all of the store, and remove what is damaged. Returns those keys."""
+        self._settle()
+        return self._store.verify() if self._store else []
+
+    def stats(self) -> list[TierStats]:
+        return self._store.stats() if self._store else []
+
+    def models(self) -> list[dict[str, Any]]:
+        """The registered models, each with `name`, `id`, `world_size`, `mla`, `chunk_tokens`, `dtype` and `layers`."""
+        return [each.model_dump() for each in self._registered()]
+
+    def register(self, model: str, *, world_size: int = 1, mla: bool = False) -> None:
+        """For KV that another program stores under `resolve_keys(ids, model)`. An engine registers its own model."""
+        space = checked_space(model, None, world_size, mla)
+        registration = Registration(name=model, id=model, world_size=space.world_size, mla=mla)
+        if not any([registration.write(place.tier) for place in self._tiers().values()]):  # noqa: C419 (each is written)
+            raise Unavailable("no tier of the store took the registration")
+
+    def close(self) -> None:
+        """Close the store, if it was opened here."""
+        if self._store and self._owned:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tiers(self) -> dict[str, TierPlace]:
+        return {name: TierPlace(tier) for name, tier in tiers_of(self._store).items()} if self._store else {}
+
+    def _places(self) -> Mapping[str, Place]:
+        return self._tiers()
+
+    def _named(self, tier: str | None) -> list[Place]:
+        return list(self._places().values()) if tier is None else [_pick(self._places(), tier)]
+
+    def _registered(self) -> list[Registration]:
+        tiers = [place.tier for place in self._tiers().values()]
+        return list(dict.fromkeys(each for tier in tiers for each in tier._surely(partial(registered, tier))))
+
+    def _settle(self) -> None:
+        """Let writes that are under way land, so that none undoes what follows."""
+        if self._store:
+            self._store.flush()
+
+    def _load(self, chain: Chain) -> int:
+        first, *others = self._tiers().values()
+        return sum(place.copy_to(first, chain, with_pins=False) for place in others)
+
+    def _resolve(self, content: Content, model: str | None, space: Space) -> Chain:
+        """`space` lacks its model."""
+        ids = None if _needs_tokenizer(content) else checked_ids(content)
+        found = self._model(model, space.world_size)
+        tokens = self._tokenise(content, found) if ids is None else ids
+        return Chain(replace(space, model=found.id, mla=found.mla), tokens)
+
+    def _model(self, model: str | None, world_size: int) -> Registration:
+        return choose(self._registered(), model, world_size)
+
+    def _do(self, content: Content, whose: Whose, action: Callable[[Chain], int]) -> Outcome:
+        if unknown := whose.keys() - Whose.__annotations__.keys():
+            raise InvalidRequest(f"unknown keyword {min(unknown)!r}; content goes with model, salt and world_size")
+        model = whose.get("model")
+        space = checked_space("any" if model is None else model, whose.get("salt"), whose.get("world_size", 1))
+        chain = self._resolve(content, model, space)
+        if not (chunks := len(chain.tokens) // CHUNK_TOKENS):
+            return Outcome(len(chain.tokens), 0, tiers=dict.fromkeys(self._places(), Held()))
+        self._settle()
+        changed = action(chain)
+        return Outcome(
+            len(chain.tokens), chunks, changed, {name: each.held(chain) for name, each in self._places().items()}
+        )
+
+    def _tokenise(self, content: Content, model: Registration) -> Tokens:
+        if isinstance(content, str) and len(content) > _MOST_CHARACTERS:
+            raise InvalidRequest(f"the text has {len(content):,} characters, and the most is {_MOST_CHARACTERS:,}")
+        codec = self._codec_of(model)
+        if isinstance(content, str):
+            return checked_ids(codec.encode_rendered(content))
+        return codec.encode_chat(content).tokens
+
+    def _codec_of(self, model: Registration) -> ChatCodec:
+        if not self._codec and model.name not in self._codecs:
+            try:
+                self._codecs[model.name] = ChatCodec(ModelSource.of(model.name).tokenizer(), MOST_TOKENS)
+            except ModelError as error:
+                raise Unavailable(f"text needs the model's tokenizer, or else give token ids: {error}") from None
+        return self._codec or self._codecs[model.name]
+
+
+def _needs_tokenizer(content: object) -> bool:
+    messages = isinstance(content, list | tuple) and bool(content) and isinstance(content[0], Mapping)
+    return messages or isinstance(content, str)
+
+
+def _pick(places: Mapping[str, Any], name: object) -> Any:
+    if not isinstance(name, str) or name.strip().lower() not in places:
+        raise InvalidRequest(f"there is no tier {name!r:.60}; there is {', '.join(places) or 'no store'}")
+    return places[name.strip().lower()]

@@ -1,0 +1,120 @@
+"""A value as bytes: a safetensors file with one tensor, and a checksum that also covers its key.
+
+The header is written and read here, because the safetensors library can neither fill a given buffer nor avoid copies.
+"""
+
+import json
+from io import SEEK_END
+from math import prod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_128
+
+from kvcomm.kv.layout import uninitialised
+
+VERSION = 1
+LENGTH_BYTES = 8  # they hold the length of the header, which follows them
+_LONGEST_HEADER = 4096
+_ALIGNMENT = 64
+_PIECE = 1 << 18  # bytes; each is hashed while it is still in the processor's cache
+
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+
+Blob = list[memoryview]
+"""An encoded value, in pieces that point into the tensor."""
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+    def readinto(self, buffer: memoryview, /) -> int | None: ...
+    def seek(self, offset: int, whence: int = 0, /) -> int: ...
+    def close(self) -> None: ...
+
+
+class Damaged(Exception):
+    """The bytes aren't those that were written under this key."""
+
+
+def encode(key: str, value: Tensor) -> Blob:
+    value = value.detach().cpu()
+    data = _memory_of(value if value.is_contiguous() or value[0].is_contiguous() else value.contiguous())
+    described = {"dtype": DTYPES[value.dtype], "shape": list(value.shape), "data_offsets": [0, value.nbytes]}
+    checksum = _checksum_of(key, value)
+    for piece in data:
+        checksum.update(piece)
+    metadata = {"format": "kvcomm value", "version": str(VERSION), "checksum": checksum.hexdigest()}
+    header = json.dumps({"__metadata__": metadata, "value": described}).encode()
+    header += b" " * (-(LENGTH_BYTES + len(header)) % _ALIGNMENT)
+    return [memoryview(len(header).to_bytes(LENGTH_BYTES, "little") + header), *data]
+
+
+def decode(key: str, file: Readable, target: Tensor | None = None) -> Tensor | None:
+    """Read a value into `target`, or into a new tensor. None says that it has another shape or dtype than `target`."""
+    size = file.seek(0, SEEK_END)
+    file.seek(0)
+    start = data_offset(file.read(LENGTH_BYTES))
+    try:
+        header = json.loads(file.read(start - LENGTH_BYTES))
+        dtype, shape = _BY_NAME[header["value"]["dtype"]], header["value"]["shape"]
+        wanted = header["__metadata__"]["checksum"]
+        if prod(shape) * dtype.itemsize != size - start:
+            raise Damaged("its size is wrong")
+        value = uninitialised(prod(shape), torch.device("cpu"), dtype).view(shape) if target is None else target
+    except (ValueError, LookupError, TypeError, RuntimeError):
+        raise Damaged("its header can't be read") from None
+    if (value.dtype, list(value.shape)) != (dtype, shape):
+        return None
+    checksum = _checksum_of(key, value)
+    for run in _memory_of(value):
+        for at in range(0, len(run), _PIECE):
+            file.readinto(piece := run[at : at + _PIECE])
+            checksum.update(piece)
+    if checksum.hexdigest() != wanted:
+        raise Damaged("its checksum is wrong")
+    return value
+
+
+def data_offset(first_bytes: bytes) -> int:
+    if (length := int.from_bytes(first_bytes, "little")) > _LONGEST_HEADER:
+        raise Damaged("its header is too long")
+    return LENGTH_BYTES + length
+
+
+def size_of(blob: Blob) -> int:
+    return sum(map(len, blob))
+
+
+def as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def as_bytes(value: Tensor) -> bytes:
+    return b"".join(_memory_of(value))
+
+
+def _checksum_of(key: str, value: Tensor) -> xxh3_128:
+    return xxh3_128(json.dumps([key, DTYPES[value.dtype], list(value.shape)]).encode())
+
+
+def _memory_of(tensor: Tensor) -> Blob:
+    """A page of a layer-first pool is one run of memory for each layer."""
+    if not tensor.numel():
+        return []
+    runs = [tensor] if tensor.is_contiguous() else tensor
+    return [run.as_strided((run.numel(),), (1,)).view(torch.uint8).numpy().data for run in runs]

@@ -1,0 +1,47 @@
+"""Short lists in a store, which lead from a few tokens to what holds them.
+
+A change reads a list and writes it back. Two writers may lose an item between them, which costs a hit and no more.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from kvcomm.store.base import Keys, KVStore
+from kvcomm.store.encoding import as_bytes, as_tensor
+
+_NEWEST_KEPT = 7  # beside the oldest, which is a text's base
+
+
+class Entry(NamedTuple):
+    key: str
+    item: bytes  # as long as every other item of its list
+
+
+def read_lists(store: KVStore, keys: Keys) -> list[list[bytes]]:
+    return [[] if value is None else list(map(as_bytes, value)) for value in store._get(keys)]
+
+
+def add_entries(store: KVStore, entries: Iterable[Entry]) -> None:
+    def added(held: list[bytes], items: list[bytes]) -> list[bytes]:
+        oldest, *others = dict.fromkeys([*held, *items])
+        return [oldest, *others[-_NEWEST_KEPT:]]
+
+    _edit(store, entries, added)
+
+
+def remove_entries(store: KVStore, entries: Iterable[Entry]) -> None:
+    _edit(store, entries, lambda held, items: [item for item in held if item not in items])
+
+
+def _edit(store: KVStore, entries: Iterable[Entry], edit: Callable[[list[bytes], list[bytes]], list[bytes]]) -> None:
+    items = defaultdict(list)
+    for entry in entries:
+        items[entry.key].append(entry.item)
+    pairs = zip(items, read_lists(store, list(items)), strict=True)
+    changed = {key: edited for key, held in pairs if (edited := edit(held, items[key])) != held}
+    kept = {key: torch.stack(list(map(as_tensor, edited))) for key, edited in changed.items() if edited}
+    store._set(list(kept), list(kept.values()))
+    store.delete([key for key in changed if key not in kept])

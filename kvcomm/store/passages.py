@@ -1,0 +1,99 @@
+"""Movable KV in a store. A passage's record says which blocks hold it, and its marks lead to that record."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import compress
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+from torch import Tensor
+
+from kvcomm.kv.catalog import MIN_RUN
+from kvcomm.prompt.index import Hit, RunIndex
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.store.base import Keys, KVStore
+from kvcomm.store.blocks import Block
+from kvcomm.store.encoding import as_bytes, as_tensor
+from kvcomm.store.keys import GRAM, Space, packed
+from kvcomm.store.lists import Entry, read_lists
+
+_KIND = "passage"
+
+
+class _Record(BaseModel):
+    tokens: list[NonNegativeInt]
+    start: NonNegativeInt
+    producer: str
+    origin: Literal["prompt", "reply"]
+    blocks: list[Block]
+    salience: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    key: str
+    tokens: Tokens
+    start: int
+    producer: str
+    origin: Literal["prompt", "reply"]
+    blocks: list[Block]  # the chunks of its sequence if it is exact, so that no KV is stored twice; or else slabs
+    salience: str | None  # that value's key, if it was preloaded
+    salt: str = ""  # for a `RunIndex`; its key is in a space already
+
+    @property
+    def parts(self) -> list[str]:
+        """The keys that its record refers to."""
+        return [*(block.key for block in self.blocks), *([self.salience] if self.salience else [])]
+
+    def marks(self, space: Space) -> list[Entry]:
+        name = bytes.fromhex(self.key.removeprefix(f"{_KIND}/"))
+        return [Entry(key, name) for key in dict.fromkeys(key for _, key in space.marks(self.tokens))]
+
+    def record(self) -> Tensor:
+        fields = {name: getattr(self, name) for name in _Record.model_fields}
+        return as_tensor(json.dumps({**fields, "tokens": self.tokens.tolist()}).encode())
+
+
+def passage_key(space: Space, tokens: Tokens, preloaded: bool) -> str:
+    """It depends on the text alone, so that a text has one base however many read it."""
+    return space.key(_KIND, bytes([preloaded]), packed(tokens))
+
+
+def read_passages(store: KVStore, keys: Keys) -> Iterator[Passage]:
+    for key, value in zip(keys, store._get(keys), strict=True):
+        if value is not None:
+            try:
+                record = _Record.model_validate(json.loads(as_bytes(value)))
+            except (ValidationError, ValueError):
+                continue
+            yield Passage(key, **{**dict(record), "tokens": np.array(record.tokens, dtype=np.int64)})
+
+
+def whole(store: KVStore, passages: Iterable[Passage]) -> list[Passage]:
+    """Those that have lost no part."""
+    listed = list(passages)
+    parts = list(dict.fromkeys(key for passage in listed for key in passage.parts))
+    present = set(compress(parts, store._has(parts)))
+    return [passage for passage in listed if present.issuperset(passage.parts)]
+
+
+def marked(store: KVStore, space: Space, tokens: Tokens, wanted: npt.NDArray[np.bool_] | None = None) -> list[Passage]:
+    """The passages that share a mark with the `wanted` positions. The work doesn't grow with the store."""
+    keys = dict.fromkeys(key for at, key in space.marks(tokens) if wanted is None or wanted[at : at + GRAM].any())
+    names = dict.fromkeys(name for names in read_lists(store, list(keys)) for name in names)
+    return list(read_passages(store, [f"{_KIND}/{name.hex()}" for name in names]))
+
+
+def runs_of(passages: Iterable[Passage], tokens: Tokens, within: Iterable[range]) -> list[Hit[Passage]]:
+    """Where the passages stand in `tokens`. Of two for one text, the longer wins, and then the preloaded."""
+    index: RunIndex[Passage] = RunIndex()
+    for passage in passages:
+        index.add(passage)
+    return [
+        hit
+        for span in (within if index.table else ())
+        for hit in index.find(tokens, span, MIN_RUN, "", lambda _: True, lambda each: (each.salience is not None,))
+    ]

@@ -1,0 +1,132 @@
+"""What cache control does in one place: a tier of a store, or an engine's own memory."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress, takewhile
+
+from kvcomm.errors import Unavailable
+from kvcomm.prompt.index import Hit
+from kvcomm.store.keys import CHUNK_TOKENS
+from kvcomm.store.lists import Entry, add_entries, remove_entries
+from kvcomm.store.passages import Passage, marked, runs_of, whole
+from kvcomm.store.prefixes import Chain
+from kvcomm.store.tier import Tier
+
+
+@dataclass(frozen=True)
+class Held:
+    """How much of some content one tier has."""
+
+    prefix_tokens: int = 0  # from its start, exactly
+    passage_tokens: int = 0  # anywhere in it, as movable text
+    pinned: bool = False  # it has some, and all of that is pinned
+
+
+class Place(ABC):
+    """A method that changes something returns how many keys or segments it changed."""
+
+    @abstractmethod
+    def held(self, content: Chain) -> Held: ...
+    @abstractmethod
+    def pin(self, content: Chain, pinned: bool) -> int: ...
+    @abstractmethod
+    def evict(self, content: Chain, force: bool) -> int: ...
+    @abstractmethod
+    def clear(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Selection:
+    values: list[str]  # what refers to a value comes after it
+    entries: list[Entry]
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys([*self.values, *(entry.key for entry in self.entries)]))
+
+
+class TierPlace(Place):
+    """A tier that is out of reach is `Unavailable`, and never an answer of nothing."""
+
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+
+    def held(self, content: Chain) -> Held:
+        def find() -> Held:
+            hits = self._hits(content, whole(self.tier, marked(self.tier, content.space, content.tokens)))
+            values = self._select(content).values
+            pinned = bool(values) and all(self.tier._pinned(values))
+            return Held(self._prefix_tokens(content), sum(map(len, hits)), pinned)
+
+        return self.tier._surely(find)
+
+    def pin(self, content: Chain, pinned: bool) -> int:
+        return self.tier._surely(lambda: sum(self.tier._pin(self._select(content).keys, pinned)))
+
+    def evict(self, content: Chain, force: bool) -> int:
+        def remove() -> int:
+            removed = 0
+            while count := self._remove(self._select(content), force):  # a passage may hide another of the same text
+                removed += count
+            return removed
+
+        return self.tier._surely(remove)
+
+    def clear(self) -> None:
+        self.tier.clear()
+
+    def copy_to(self, target: "TierPlace", content: Chain, with_pins: bool) -> int:
+        """If the target can't take it all, that is `Unavailable`."""
+        selection, into = self.tier._surely(lambda: self._select(content)), target.tier
+        copied, lost = 0, set()
+        for key, there in zip(selection.values, into._has(selection.values), strict=True):
+            if there and not key.startswith("passage/"):  # a record that is there may refer to parts that aren't
+                continue
+            if (value := self.tier._surely(partial(self.tier.get, key))) is None:
+                lost.add(key)
+            else:
+                copied += into.set(key, value) and not there
+        add_entries(into, selection.entries)
+        wanted = [key for key in selection.values if key not in lost]
+        if not all(into._surely(lambda: into._has(wanted))):
+            raise Unavailable(f"the store at {into._medium.location} has no room for all of it; nothing was removed")
+        into._touch(selection.keys)
+        if with_pins:
+            into.pin(list(compress(selection.keys, self.tier._pinned(selection.keys))))
+        return copied
+
+    def _prefix_tokens(self, content: Chain) -> int:
+        if content.space.world_size == 1:
+            return content.stored(self.tier)[1]
+        return CHUNK_TOKENS * sum(takewhile(bool, (all(self.tier._has(keys)) for keys in content.rank_keys)))
+
+    def _hits(self, content: Chain, passages: list[Passage]) -> list[Hit[Passage]]:
+        return runs_of(passages, content.tokens, [range(len(content.tokens))])
+
+    def _select(self, content: Chain) -> _Selection:
+        """All that the tier has of the content, even beyond a chunk that it has lost."""
+        tier, space = self.tier, content.space
+        values = [key for keys in content.rank_keys for key in keys]
+        present = set(compress(values, tier._has(values)))
+        entries = [branch for block in content.blocks if block.key in present and (branch := content.branch(block))]
+        # Of the chunks that share only a beginning with it, one is enough to serve it.
+        first_absent = next((block.start for block in content.blocks if block.key not in present), None)
+        if first_absent is not None and (shared := content.sharing(tier, first_absent)):
+            length, block, entry = max(shared)
+            if first_absent + length == len(content.tokens):
+                values.append(block.key)
+                entries.append(entry)
+        hits = self._hits(content, marked(tier, space, content.tokens))
+        for passage in dict.fromkeys(hit.item for hit in hits):
+            values += [*passage.parts, passage.key]
+            entries += passage.marks(space)
+        values = list(dict.fromkeys(values))
+        return _Selection(list(compress(values, tier._has(values))), entries)
+
+    def _remove(self, selection: _Selection, force: bool) -> int:
+        keys = selection.keys
+        kept = set() if force else set(compress(keys, self.tier._pinned(keys)))
+        removed = self.tier.delete([key for key in reversed(selection.values) if key not in kept])
+        remove_entries(self.tier, [entry for entry in selection.entries if entry.key not in kept])
+        return removed

@@ -1,0 +1,139 @@
+"""A store in Redis or Valkey, which any number of machines may share. redis.lua keeps its accounts."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from io import BytesIO
+from itertools import compress
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from kvcomm.errors import ConfigError, first_line
+from kvcomm.locations import DEFAULT_TIMEOUT, read_size, read_timeout, redacted
+from kvcomm.store.base import Keys
+from kvcomm.store.encoding import VERSION, Blob
+from kvcomm.store.tier import Medium, Tier
+
+_DEFAULT_CAP = 8 * 10**9
+_SCRIPT = files("kvcomm.store").joinpath("redis.lua").read_text("utf-8")
+_READ_SIZE = 1 << 20
+_SCANNED = 1000  # keys at a time, so that the server answers others in between
+
+
+class RedisStore(Tier):
+    """Its keys start with `namespace`, and their values take at most `cap`: bytes, or a size such as "20GB".
+
+    Without a cap, it has the one that it was last written with, or 8 GB. A server that is silent for `timeout` seconds
+    is left alone until it answers again. One that can't be reached at the start is a warning.
+    """
+
+    def __init__(
+        self, url: str, cap: int | str | None = None, timeout: float = DEFAULT_TIMEOUT, namespace: str = "kvcomm"
+    ) -> None:
+        if not isinstance(namespace, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", namespace):
+            raise ConfigError(f"a namespace is up to 64 letters, digits, dots and dashes, got {namespace!r:.60}")
+        limit = None if cap is None else read_size(cap)
+        super().__init__(server := _Server(url, limit, read_timeout(timeout), namespace))
+        try:
+            server.usage()
+        except (redis.AuthenticationError, redis.ResponseError) as error:
+            cause = first_line(error).removeprefix("NEWER ")
+            raise ConfigError(f"can't use the store at {server.location}: {cause}") from None
+        except server.faults as error:
+            self._count(error)
+            warnings.warn(f"{self._unavailable()}; going on without it until it answers", stacklevel=2)
+
+
+def connect(url: str, timeout: float) -> Any:
+    """A client that tries nothing twice, so that `timeout` is the longest silence that a caller sits through."""
+    try:
+        client = redis.Redis.from_url(
+            url,
+            socket_timeout=timeout,
+            socket_connect_timeout=timeout,
+            socket_read_size=_READ_SIZE,
+            retry=Retry(NoBackoff(), 0),
+            max_connections=1 << 16,
+        )
+        client.connection_pool.connection_class(**client.connection_pool.connection_kwargs)  # checks the URL's options
+    except (ValueError, TypeError, AttributeError):  # their messages may quote the password
+        raise ConfigError(
+            f"{redacted(str(url))!r:.80} is no URL such as redis://:password@host:6379/0; percent-encode any password"
+        ) from None
+    return client
+
+
+class _Server(Medium):
+    kind = "redis"
+    faults = (redis.RedisError, OSError)
+    outages = (redis.ConnectionError, redis.TimeoutError, OSError)
+
+    def __init__(self, url: str, cap: int | None, timeout: float, namespace: str) -> None:
+        self._client = connect(url, timeout)
+        self.location, self._base = redacted(url), f"{namespace}:v{VERSION}:"
+        self._settings = [namespace, VERSION, "" if cap is None else cap, _DEFAULT_CAP]
+        self._script = self._client.register_script(_SCRIPT)
+
+    def open(self, keys: Keys) -> list[BytesIO | None]:
+        return [None if blob is None else BytesIO(blob) for blob in self._client.mget(map(self._name, keys))]
+
+    def slices(self, key: str, spans: Sequence[range]) -> list[bytes]:
+        pipeline = self._client.pipeline(transaction=False)
+        for span in spans:
+            pipeline.getrange(self._name(key), span.start, span.stop - 1)
+        return list(pipeline.execute())
+
+    def write(self, blobs: Mapping[str, Blob]) -> list[bool]:
+        transaction = self._client.pipeline()
+        for key, blob in blobs.items():
+            transaction.set(f"{self._base}staged:{key}", b"".join(blob))
+        transaction.eval(_SCRIPT, 0, *self._settings, "admit", *blobs)
+        return list(map(bool, transaction.execute()[-1]))
+
+    def has(self, keys: Keys) -> list[bool]:
+        return list(map(bool, self._run("has", keys)))
+
+    def touch(self, keys: Keys) -> None:
+        self._run("touch", keys)
+
+    def delete(self, keys: Keys) -> list[bool]:
+        return list(map(bool, self._run("delete", keys)))
+
+    def pinned(self, keys: Keys) -> list[bool]:
+        return list(map(bool, self._client.smismember(f"{self._base}pins", keys)))
+
+    def pin(self, keys: Keys, pinned: bool) -> None:
+        self._run("pin" if pinned else "unpin", keys)
+
+    def keys(self, prefix: str) -> list[str]:
+        found, after, last = list[str](), b"[" + prefix.encode(), b"[" + prefix.encode() + b"\xff"
+        while names := self._client.zrangebylex(f"{self._base}names", after, last, 0, _SCANNED):
+            keys, after = [name.decode(errors="replace") for name in names], b"(" + names[-1]
+            found += compress(keys, self.has(keys))  # the server may have evicted some itself
+        return found
+
+    def clear(self) -> None:
+        self.usage()  # which refuses a newer format
+        cursor, account = None, f"{self._base}account"
+        while cursor != 0:
+            cursor, names = self._client.scan(cursor or 0, f"{self._base}*", _SCANNED)
+            if names := [name for name in names if name != account.encode()]:
+                self._client.unlink(*names)
+        self._client.hdel(account, "bytes", "clock")
+
+    def usage(self) -> tuple[int, int]:
+        held, cap = self._run("usage", [])
+        return held, cap
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _name(self, key: str) -> str:
+        return f"{self._base}value:{key}"
+
+    def _run(self, operation: str, keys: Keys) -> list[int]:
+        return list(self._script(args=[*self._settings, operation, *keys]))
