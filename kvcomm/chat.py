@@ -23,7 +23,7 @@ from kvcomm.errors import ConfigError, InvalidRequest, ModelError
 from kvcomm.hf.adapters import AdapterChoice
 from kvcomm.hf.configs import context_length
 from kvcomm.hf.loading import ModelSource, resolve_placement
-from kvcomm.hf.sampling import Sampler, Sampling
+from kvcomm.hf.sampling import Sampler, Sampling, Steering
 from kvcomm.hf.tools import tool_schemas
 from kvcomm.policies.base import Policy
 from kvcomm.policies.prefix import Prefix
@@ -163,11 +163,11 @@ class LLMChat:
         # Tokenising the reply stands in for decoding, which comes after the first token.
         order = self._order(perf_counter(), messages, **call_options)
         self._codec.check_fits(len(order.prompt.tokens) + len(tokens), "the prompt and the reply are")
-        return self._run(ReplayCall(order, reply, tokens))
+        return self._run(self.engine._fetch(ReplayCall(order, reply, tokens)))
 
     def prefill(self, messages: Messages, **options: Unpack[CallOptions]) -> Prefill:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
-        return self._run(PrefillCall(self._order(perf_counter(), messages, **options)))
+        return self._run(self.engine._fetch(PrefillCall(self._order(perf_counter(), messages, **options))))
 
     def preload(
         self, texts: str | Iterable[str], salt: str | None = None, *, adapter: AdapterChoice | None = None
@@ -243,16 +243,18 @@ class LLMChat:
         variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
         if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
             chosen = Prefix()
-        order = Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
-        return self.engine._fetch(order)
+        return Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
         sampling, call_options = _split(options)
+        return self.engine._fetch(self._decoding(self._order(started, messages, **call_options), sampling))
+
+    def _decoding(self, order: Order, sampling: Sampling, steering: Steering | None = None) -> GenerateCall:
         return GenerateCall(
-            self._order(started, messages, **call_options),
+            order,
             int(sampling.max_new_tokens),
             self.engine._executor.context_length,
-            Sampler(sampling, self.model, self.tokenizer),
+            Sampler(sampling, self.model, self.tokenizer, steering),
             ReplyText(self._codec.backend, sampling.stop),
         )
 

@@ -35,19 +35,20 @@ class Backlog:
 
     def step(self, gives_way: Callable[[], bool]) -> None:
         """Run one chunk, which ends early once `gives_way()`. A job that fails harms no call."""
-        started, self._busy, self._executor.gives_way = perf_counter(), True, gives_way
+        started, self._busy = perf_counter(), True
         try:
             if self._job is None and (job := self._memory.take_job()):
                 self._job = job.run()
             if self._job:
-                next(self._job)
+                with self._executor.giving_way(gives_way):
+                    next(self._job)
         except BaseException as error:
             self._job = None
             if not isinstance(error, StopIteration):
                 self._memory.count_fault()
                 logger.exception("an audit failed")
         self.seconds += perf_counter() - started
-        self._busy, self._executor.gives_way = self._job is not None, None
+        self._busy = self._job is not None
         if not self:
             self._passed_by = 0
 

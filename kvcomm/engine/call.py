@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -15,14 +15,17 @@ from torch import Tensor
 
 from kvcomm.engine.request import Request
 from kvcomm.engine.results import FinishReason, Prefill, Reply, Report
+from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
 from kvcomm.hf.sampling import Sampler
 from kvcomm.hf.sequence import Sequence
 from kvcomm.hf.variants import Variant
-from kvcomm.kv.catalog import Listing
+from kvcomm.kv.catalog import Fetched
 from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
+
+_REPLY_ROOM = 512  # tokens; a buffer grows for a longer reply, so a high limit costs nothing until it is used
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +38,6 @@ class Order:
     salt: str  # the scope: the caller's salt, with the variant's tag
     request: Request | str | None  # None: the call is its own request
     started: float  # on `perf_counter`, before tokenising
-    fetched: list[Listing] = field(default_factory=list)  # from the store; the worker takes them out
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class Call(ABC, Generic[Result]):
         self.future: Future[Result] = Future()
         self.tokens: Tokens = np.pad(order.prompt.tokens, (0, reply_room))  # the reply is written after the prompt
         self.ttft = 0.0
+        self.fetched = Fetched()
+
+    @property
+    def room(self) -> int:
+        """The tokens that its buffer starts with. An audit may go on where a short reply has ended."""
+        return max(len(self.tokens), len(self.order.prompt.tokens) + KL_TOKENS)
 
     @property
     def said(self) -> Tokens:
@@ -88,8 +96,13 @@ class GenerateCall(Call[Reply]):
         super().__init__(order, min(max_new_tokens - 1, context_length - len(order.prompt.tokens)))
         self.on_text: Callable[[str], None] = lambda piece: None
         self._max_new_tokens, self._sampler, self._text = max_new_tokens, sampler, text
+        self.scores = sampler.scores
         self._reply: list[int] = []
         self._finish_reason: FinishReason = "stop"
+
+    @property
+    def room(self) -> int:
+        return min(super().room, len(self.order.prompt.tokens) + _REPLY_ROOM)
 
     @property
     def said(self) -> Tokens:

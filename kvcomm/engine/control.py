@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvcomm.engine.fetching import is_complete
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.scope import scope
 from kvcomm.engine.storage import Storage
@@ -89,8 +88,7 @@ class EngineControl(CacheControl):
         # A prompt's last token is never taken from storage, so this one has a token more.
         tokens = np.append(chain.tokens, 0)
         prompt, salt = Prompt(tokens, (Part(0, len(tokens) - 1, "plain"),), ""), _scope_of(chain)
-        fetched = self._storage.fetch(prompt, salt, layout, None, passages=layout.movable, streamed=False)
-        return sum(self._memory.adopt(listing) for listing in fetched if is_complete(listing.segment))
+        return self._storage.load(prompt, salt, layout)
 
 
 class _EnginePlace(Place):

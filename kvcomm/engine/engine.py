@@ -8,14 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 from uuid import uuid4
 
 from kvcomm.anchors.ledger import Audited
 from kvcomm.anchors.observation import Observation, Route
 from kvcomm.anchors.statefile import Reader
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call, Order
+from kvcomm.engine.call import Call
 from kvcomm.engine.learning import Learning, RouteStats
 from kvcomm.engine.memory import Memory, Usage
 from kvcomm.engine.request import Request, check_uid
@@ -27,6 +27,8 @@ from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
 from kvcomm.hf.fingerprint import fingerprint, fingerprints_v1
 from kvcomm.kv.layout import free_memory
+
+_Call = TypeVar("_Call", bound=Call[Any])
 
 
 class Stats(Usage, Audited):
@@ -223,12 +225,12 @@ class KVCOMMEngine:
             name = type(self._executor.variants.model).__name__
             raise ModelError(f"{what} moves KV, and that of {name} can't be moved: {obstacle}; use the prefix policy")
 
-    def _fetch(self, order: Order) -> Order:
+    def _fetch(self, call: _Call) -> _Call:
         """Read what the store has of a prompt. It runs on the caller's thread, so that no other call waits for it."""
         if self._storage:
             self._worker.check_usable()
-            order.fetched.extend(self._storage.fetch_for(order))
-        return order
+            call.fetched = self._storage.fetch(call)
+        return call
 
     def _submit(self, call: Call[Any]) -> None:
         request = call.order.request

@@ -10,8 +10,8 @@ import torch
 from kvcomm.engine.errand import Errand
 from kvcomm.engine.staging import segment_bytes
 from kvcomm.kv.arriving import Arriving, Lost
-from kvcomm.kv.catalog import MIN_RUN, Listing, Matches
-from kvcomm.kv.layout import KVLayout, LayerKV
+from kvcomm.kv.catalog import MIN_RUN, Fetched, Listing, Matches
+from kvcomm.kv.layout import KV, KVLayout, LayerKV
 from kvcomm.kv.segment import Segment
 from kvcomm.prompt.index import Hit
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -97,10 +97,12 @@ class Fetch:
     salt: str
     known: Matches
     start: Start
+    room: int | None  # of the call's buffer, if it is for a call
+    _buffer: KV | None = None
     _listings: list[Listing] = field(default_factory=list)
     _planned: bool = False
 
-    def run(self, passages: bool, streamed: bool) -> tuple[Listing, ...]:
+    def run(self, passages: bool, streamed: bool = False) -> Fetched:
         """If `streamed`, passages are returned while they are still arriving."""
 
         def work(errand: Errand) -> None:
@@ -111,7 +113,8 @@ class Fetch:
             self._read_passages(incoming, errand)
 
         self.start(work).wait(lambda: streamed and self._planned)
-        return tuple(each for each in list(self._listings) if (streamed and self._planned) or is_complete(each.segment))
+        listings = [each for each in list(self._listings) if (streamed and self._planned) or is_complete(each.segment)]
+        return Fetched(listings, self._buffer if listings and listings[0].exact else None)
 
     def _read_prefix(self, errand: Errand) -> int:
         """Returns the length of the exact prefix with what was read."""
@@ -122,13 +125,16 @@ class Fetch:
         if (end := min(end, len(tokens) - 1)) - known < BRANCH_TOKENS:
             return known
         blocks = [block for block in blocks if block.overlaps(known, end)]
-        kv, positions = self.layout.allocate(end - known), range(known, end)
+        if self.room:
+            self._buffer = self.layout.allocate(self.room)
+        positions = range(known, end)
+        kv = self._buffer.view(known, len(positions)) if self._buffer else self.layout.allocate(len(positions))
         # It reads on past a fault, so that every damaged chunk is found now, and written anew after this call.
         values = self._values(self.store, blocks, errand)
         if lost := [block.start for block, value in values if not unpack(self.layout, block, value, kv, positions)]:
             if (end := lost[0]) <= known:
                 return known
-            kv = self.layout.copy(kv, 0, end - known)
+            kv = kv.view(0, end - known) if self._buffer else self.layout.copy(kv, 0, end - known)
         nbytes = segment_bytes(self.layout, end - known)
         segment = Segment(tokens[known:end].copy(), known, kv, nbytes, self.salt, "(store)", "prompt")
         self._listings.append(Listing(segment, tokens, exact=True, movable=False))

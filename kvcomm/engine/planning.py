@@ -12,6 +12,7 @@ from kvcomm.hf.draft import Draft
 from kvcomm.hf.executor import Executor
 from kvcomm.hf.sequence import Sequence
 from kvcomm.kv.catalog import Matches
+from kvcomm.kv.layout import KV
 from kvcomm.policies.base import Context, Plan
 
 
@@ -30,8 +31,8 @@ class Planner:
     order: Order
     matches: Matches
 
-    def serve(self, make_plan: Callable[[Context], Plan], room: int) -> Served:
-        prompt, sequence = self.order.prompt, self.executor.open(room, self.order.variant)
+    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | None = None) -> Served:
+        prompt, sequence = self.order.prompt, self.executor.open(room, self.order.variant, buffer)
         context = Context(
             tokens=prompt.tokens.copy(),
             agent=prompt.agent,

@@ -19,10 +19,9 @@ from kvcomm.engine.preload import PreloadCall
 from kvcomm.engine.request import Request
 from kvcomm.engine.staging import Finished, cut, fates_of, snapshots
 from kvcomm.engine.storage import Storage
-from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.arriving import Lost
-from kvcomm.kv.catalog import Listing
+from kvcomm.kv.catalog import Fetched, Listing
 from kvcomm.kv.segment import Match
 from kvcomm.policies.base import Plan
 from kvcomm.prompt.tokens import Tokens
@@ -36,13 +35,13 @@ class Running:
     ) -> None:
         self.call, self._request, self._executor, self._memory, self._storage = call, request, executor, memory, storage
         self._staged: list[Listing] = []  # for the store
-        fetched, call.order.fetched[:] = list(call.order.fetched), ()
+        fetched, call.fetched = call.fetched, Fetched()
         try:
             served = self._serve(fetched)
         except Lost:
-            served = self._serve(fetched := [listing for listing in fetched if is_complete(listing.segment)])
-        used = {match._segment for match in (*self._matches.prefix, *self._matches.others)}
-        for listing in fetched:
+            served = self._serve(Fetched([each for each in fetched.listings if is_complete(each.segment)]))
+        used = {match._segment for match in self._matches.others}
+        for listing in fetched.listings:  # a prefix is staged after the reply, as if it had been computed
             if listing.segment in used and is_complete(listing.segment):
                 memory.adopt(listing)
         self._plan, self._approximate = served.plan, served.schedule.first_approximate
@@ -69,13 +68,13 @@ class Running:
         logger.debug("{}, first token after {:.3f} s", self.report, timing.ttft)
         return self.call.result(self.sequence, self.report, timing)
 
-    def _serve(self, fetched: list[Listing]) -> Served:
+    def _serve(self, fetched: Fetched) -> Served:
         order = self.call.order
-        self._matches = self._memory.match(order.prompt, order.salt, self._request, fetched)
+        self._matches = self._memory.match(order.prompt, order.salt, self._request, fetched.listings)
         self._planner = Planner(self._executor, Learning(self._memory), order, self._matches)
-        # An audit may go on where a short reply has ended.
-        room = max(len(self.call.tokens), len(order.prompt.tokens) + KL_TOKENS)
-        served = self._planner.serve(order.policy.plan, room)
+        prefix, room = {match._segment for match in self._matches.prefix}, self.call.room
+        buffer = fetched.buffer if fetched.buffer and fetched.listings[0].segment in prefix else None
+        served = self._planner.serve(order.policy.plan, room, buffer)
         if not (served.schedule.report.reused_tokens and served.logits.isnan().any()):
             return served
         # A NaN spreads even through masked attention, so nothing in that buffer can be kept.

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Order
+from kvcomm.engine.call import Call
 from kvcomm.engine.errand import Errand
 from kvcomm.engine.fetching import Fetch
 from kvcomm.engine.learning import Learning
@@ -15,7 +16,7 @@ from kvcomm.engine.scope import salt_and_variant
 from kvcomm.engine.shards import Shards
 from kvcomm.hf.fingerprint import fingerprint, model_id
 from kvcomm.hf.variants import Variants, is_portable
-from kvcomm.kv.catalog import Listing
+from kvcomm.kv.catalog import Fetched, Listing
 from kvcomm.kv.layout import KVLayout
 from kvcomm.kv.segment import Match, Segment
 from kvcomm.policies.dense import Dense
@@ -59,25 +60,17 @@ class Storage:
         salt, variant = salt_and_variant(scope)
         return Space(self.registration.id, salt, variant, 1, self.registration.mla) if is_portable(variant) else None
 
-    def fetch_for(self, order: Order) -> tuple[Listing, ...]:
-        policy, layout = order.policy, order.variant.layout
-        if isinstance(policy, Dense):
-            return ()
-        return self.fetch(order.prompt, order.salt, layout, order.request, policy.moves_kv, policy._streams)
+    def fetch(self, call: Call[Any]) -> Fetched:
+        order = call.order
+        if isinstance(order.policy, Dense):
+            return Fetched()
+        fetch = self._fetch(order.prompt, order.salt, order.variant.layout, order.request, call.room)
+        return fetch.run(order.policy.moves_kv, order.policy._streams) if fetch else Fetched()
 
-    def fetch(
-        self,
-        prompt: Prompt,
-        scope: str,
-        layout: KVLayout,
-        request: Request | str | None,
-        passages: bool,
-        streamed: bool,
-    ) -> tuple[Listing, ...]:
-        if not (space := self.space(scope)) or self._stuck:
-            return ()
-        known = self._memory.match(prompt, scope, request)
-        return Fetch(self.store, space, layout, prompt, scope, known, self._start).run(passages, streamed)
+    def load(self, prompt: Prompt, scope: str, layout: KVLayout) -> int:
+        """Into the engine's memory. Returns how many segments that made."""
+        fetch = self._fetch(prompt, scope, layout, None, None)
+        return sum(map(self._memory.adopt, fetch.run(layout.movable).listings)) if fetch else 0
 
     def has_document(self, scope: str, tokens: Tokens) -> bool:
         """Whether this text was preloaded, by any process."""
@@ -119,6 +112,14 @@ class Storage:
         self.outbox.stop()
         if self._owned:
             self.store.close()
+
+    def _fetch(
+        self, prompt: Prompt, scope: str, layout: KVLayout, request: Request | str | None, room: int | None
+    ) -> Fetch | None:
+        if not (space := self.space(scope)) or self._stuck:
+            return None
+        known = self._memory.match(prompt, scope, request)
+        return Fetch(self.store, space, layout, prompt, scope, known, self._start, room)
 
     def _write(
         self,

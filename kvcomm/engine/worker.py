@@ -25,7 +25,7 @@ _NOMINAL_BYTES = 1 << 16  # a token, where recurrent state is all there is: such
 
 
 class Worker:
-    """Takes turns: prefill one waiting call, then decode one token for every running call.
+    """Takes turns: prefill one waiting call, then decode one token for every running call, as one batch.
 
     Calls wait while the buffers of those that are running fill half of the memory that was free at the start.
     The backlog runs while there is no call, or, if it is overdue, after a call's last token.
@@ -65,7 +65,12 @@ class Worker:
         if threading.current_thread() is self._thread:
             raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
 
-    def drain(self) -> None:
+    def load(self) -> tuple[int, int]:
+        """How many calls are waiting, and how many have started."""
+        with self._changed:
+            return len(self._waiting), self._unfinished - len(self._waiting)
+
+    def drain(self, timeout: float | None = None) -> None:
         disband_team()
         with self._changed:
             if not self.stopped:
@@ -73,7 +78,7 @@ class Worker:
             self._draining += 1
             self._changed.notify_all()
             try:
-                self._changed.wait_for(lambda: not self._unfinished and (self.stopped or not self.backlog))
+                self._changed.wait_for(lambda: not self._unfinished and (self.stopped or not self.backlog), timeout)
             finally:
                 self._draining -= 1
 
@@ -97,7 +102,7 @@ class Worker:
     def _work(self) -> None:
         with torch.no_grad():
             while not (self.stopped and not self._unfinished):
-                room = sum(len(running.call.tokens) for running in self._running) < self._most_tokens
+                room = sum(running.sequence.room for running in self._running) < self._most_tokens
                 if not self._unfinished:
                     self._rest()
                 elif self._waiting and (room or not self._running):
@@ -137,7 +142,8 @@ class Worker:
         for other in self._running:
             other.share_with(waiting[1])
         try:
-            running = Running(*waiting, self._executor, self._memory, self._storage)
+            with self._executor.giving_way(waiting[0].future.cancelled):
+                running = Running(*waiting, self._executor, self._memory, self._storage)
         except BaseException as error:
             self._end(waiting[0], error)
         else:

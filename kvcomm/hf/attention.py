@@ -7,6 +7,7 @@ The copies cost more than the rest of a short pass, and the scores double the at
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
+from kvcomm.hf.batch import Rows, Unbatchable, attend_one
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.layout import KVLayout
 from kvcomm.prompt.tokens import Tokens
@@ -46,10 +48,22 @@ class PartialAttention:
         if not (self.tiled or (watch and self.readable)):
             yield arguments
             return
+        with self._selected():
+            yield {**arguments, "kvcomm_tiles": _Tiles(positions), "kvcomm_watch": watch}
+
+    @contextmanager
+    def for_rows(self, rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
+        """The same for a batched step. Its mask only keeps the model from making one."""
+        mask = torch.zeros(len(rows.positions), 1, 1, 1, dtype=self._layout.layers[0].keys.dtype, device=device)
+        with self._selected():
+            yield {"attention_mask": mask, "kvcomm_rows": rows}
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
         stock = self._config._attn_implementation
         self._config._attn_implementation = _SDPA if self.tiled else _EAGER
         try:
-            yield {**arguments, "kvcomm_tiles": _Tiles(positions), "kvcomm_watch": watch}
+            yield
         finally:
             self._config._attn_implementation = stock
 
@@ -118,7 +132,7 @@ def _attend(
     """Another thread that runs the model meanwhile gets stock attention."""
     # Layers that keep no KV may drop the queries whose logits aren't wanted.
     tiles = kvcomm_tiles if kvcomm_tiles and len(kvcomm_tiles.positions) == query.shape[2] else None
-    if tiles is None or attention_mask is None or any(options.get(name) is not None for name in _EXTRAS):
+    if tiles is None or attention_mask is None or _has_extras(options):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     return tiles.attend(query, key, value, attention_mask, options.get("scaling")), None
 
@@ -128,18 +142,31 @@ def _eager(module: Any, *tensors: Any, **options: Any) -> Any:
     return inspect.getmodule(module).eager_attention_forward(module, *tensors, **options)  # type: ignore[union-attr]
 
 
-def _watchable(attend: Callable[..., Any]) -> Callable[..., Any]:
-    def either(module: Any, *tensors: Any, kvcomm_watch: Watch | None = None, **options: Any) -> Any:
-        if kvcomm_watch is None:
-            return attend(module, *tensors, **options)
-        # A probe only ranks tokens, so it can do without the extras.
-        mask = tensors[3] if len(tensors) > 3 else options["attention_mask"]
-        query, key, value = tensors[:3]
-        return kvcomm_watch.attend(query, key, value, mask, options.get("scaling")), None
+def _dispatching(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """Hand a probe's or a batched step's attention to the object that came with the pass."""
 
-    return either
+    def dispatch(
+        module: Any, *tensors: Any, kvcomm_watch: Watch | None = None, kvcomm_rows: Rows | None = None, **options: Any
+    ) -> Any:
+        if not (special := kvcomm_watch or kvcomm_rows):
+            return attend(module, *tensors, **options)
+        mask = tensors[3] if len(tensors) > 3 else options.pop("attention_mask")
+        query, key, value = tensors[:3]
+        if isinstance(special, Watch):  # a probe only ranks tokens, so it can do without the extras
+            return special.attend(query, key, value, mask, options.get("scaling")), None
+        if options.get("position_bias") is not None:
+            raise Unbatchable
+        if attend is _attend and not _has_extras(options):
+            return special.attend(query, key, value, mask, partial(attend_one, scale=options.get("scaling"))), None
+        return special.attend(query, key, value, mask, lambda *row: attend(module, *row, None, **options)[0]), None
+
+    return dispatch
+
+
+def _has_extras(options: dict[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in _EXTRAS)
 
 
 for _name, _function, _mask in ((_SDPA, _attend, sdpa_mask), (_EAGER, _eager, eager_mask)):
-    AttentionInterface.register(_name, _watchable(_function))
+    AttentionInterface.register(_name, _dispatching(_function))
     AttentionMaskInterface.register(_name, _mask)

@@ -61,6 +61,9 @@ class BufferCache(Cache):
         self._cursor = _Cursor(claimed_length=claimed_length)
         super().__init__(layers=[_BufferLayer(*layer, self._cursor) for layer in enumerate(buffer.layers)])
 
+    def move_to(self, buffer: KV) -> None:
+        self.layers = [_BufferLayer(*layer, self._cursor) for layer in enumerate(buffer.layers)]
+
     def aim(self, start: int, end: int, scattered: Tensor | None) -> None:
         """The next pass writes [start, end), or only the `scattered` positions in it, and sees [0, end)."""
         self._cursor.start, self._cursor.end, self._cursor.scattered = start, end, scattered

@@ -1,7 +1,8 @@
 """The one piece of code that runs the model."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from kvcomm.hf.sequence import OwnCacheSequence, Sequence
 from kvcomm.hf.variants import Variant, Variants
 from kvcomm.hf.watching import Probed, Watch
 from kvcomm.kv.assembly import Reuse
+from kvcomm.kv.layout import KV
 from kvcomm.prompt.tokens import Tokens
 
 
@@ -32,14 +34,23 @@ class Executor:
         self.layout = self.findings.layout  # that of a variant may have other rotations
         self.context_length = context_length(model.config)
         self.end_tokens = end_tokens(model)
-        self.gives_way: Callable[[], bool] | None = None  # while set, a pass asks at each layer whether to stop
+        self._gives_way: Callable[[], bool] | None = None
 
-    def open(self, room: int, variant: Variant) -> Sequence:
-        """An empty sequence that can hold `room` tokens."""
+    @contextmanager
+    def giving_way(self, wanted: Callable[[], bool]) -> Iterator[None]:
+        """Meanwhile, a pass asks at each layer, and is `Interrupted` once that is `wanted`."""
+        self._gives_way = wanted
+        try:
+            yield
+        finally:
+            self._gives_way = None
+
+    def open(self, room: int, variant: Variant, buffer: KV | None = None) -> Sequence:
+        """An empty sequence that can hold `room` tokens, in `buffer` if there is one of that size."""
         if self.model.training:
             raise ModelError("the model is in training mode, where dropout would spoil stored KV; call model.eval()")
         if variant.layout.layers:
-            return Sequence(variant, room)
+            return Sequence(variant, room, buffer)
         return OwnCacheSequence(variant, room, self.findings.resumes)
 
     def prefill(
@@ -57,14 +68,27 @@ class Executor:
         return self._until(sequence).run(tokens, np.arange(start, start + len(tokens)), keep=len(tokens))
 
     def step(self, sequences: list[Sequence], tokens: list[int]) -> list[Tensor | BaseException]:
-        """Append one token to each sequence. One that fails gets its error in place of logits, and harms no other."""
-        results: list[Tensor | BaseException] = []
-        for sequence, token in zip(sequences, tokens, strict=True):
-            try:
-                results.append(self.extend(sequence, np.array([token], dtype=np.int64)))
-            except BaseException as error:
-                results.append(error)
-        return results
+        """Append one token to each sequence, in one pass for each variant.
+
+        One that fails gets its error in place of logits, and harms no other.
+        """
+        next_tokens = dict(zip(sequences, tokens, strict=True))
+        batches: dict[Variant, dict[Sequence, int]] = defaultdict(dict)
+        for sequence, token in next_tokens.items():
+            if sequence.variant.forward.batches and sequence.length < sequence.variant.longest:
+                batches[sequence.variant][sequence] = token
+        results: dict[Sequence, Tensor | BaseException] = {}
+        for variant, batch in batches.items():
+            if len(batch) > 1:
+                with suppress(BaseException):  # alone, each finds out whose fault it was
+                    results.update(zip(batch, _step_together(variant, batch), strict=True))
+        for sequence, token in next_tokens.items():
+            if sequence not in results:
+                try:
+                    results[sequence] = self.extend(sequence, np.array([token], dtype=np.int64))
+                except BaseException as error:
+                    results[sequence] = error
+        return [results[sequence] for sequence in sequences]
 
     def probe_kv(self, sequence: Sequence, tokens: Tokens, positions: Tokens, layer: int) -> None:
         """Run `tokens` at `positions` only until the buffer has their KV up to and with `layer`."""
@@ -87,7 +111,7 @@ class Executor:
 
     def _until(self, sequence: Sequence, last_layer: int | None = None) -> Sequence:
         """Make its next pass end once `last_layer` has its KV, or when it must give way."""
-        gives_way = self.gives_way
+        gives_way = self._gives_way
 
         def written(layer: int) -> None:
             if layer == last_layer:
@@ -97,3 +121,11 @@ class Executor:
 
         sequence.cache.tell(written)
         return sequence
+
+
+def _step_together(variant: Variant, batch: dict[Sequence, int]) -> Tensor:
+    positions = [sequence.append(token) for sequence, token in batch.items()]
+    logits = variant.forward.in_buffers([sequence.buffer for sequence in batch], list(batch.values()), positions)
+    for sequence in batch:
+        sequence.length += 1
+    return logits

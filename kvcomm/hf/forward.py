@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from kvcomm.hf.attention import PartialAttention
+from kvcomm.hf.batch import Rows, Unbatchable
 from kvcomm.hf.caches import BufferCache
 from kvcomm.hf.compat import cache_argument
 from kvcomm.hf.watching import Watch
-from kvcomm.kv.layout import KVLayout
+from kvcomm.kv.layout import KV, KVLayout
 from kvcomm.prompt.tokens import Tokens
 
 
@@ -25,7 +26,9 @@ class Forward:
 
     def __init__(self, model: Any, layout: KVLayout) -> None:
         self.attention = PartialAttention(model, layout)
-        self._model = model
+        # The probe has shown that a model whose KV moves goes by `position_ids`, and not by its cache's one length.
+        self.batches = layout.movable and self.attention.readable
+        self._model, self._layout = model, layout
         self._cache_argument = cache_argument(model)
         parameters = inspect.signature(model.forward).parameters
         self._accepted = set(parameters)
@@ -46,27 +49,42 @@ class Forward:
         partial = watch or scattered or (start > 0 and len(positions) > 1 and self.attention.tiled)
         with ExitStack() as stack:
             arguments = stack.enter_context(self.attention.for_pass(positions, position_ids, watch)) if partial else {}
-            return self._call(cache, tokens, position_ids, keep, **arguments)[0]
+            return self._call(cache, self._row(tokens), position_ids, keep, **arguments)[0][0]
+
+    @torch.inference_mode()
+    def in_buffers(self, buffers: list[KV], tokens: list[int], positions: list[int]) -> Tensor:
+        """Compute one token in each buffer. Returns logits, [buffers, vocabulary]."""
+        rows = Rows(self._layout, buffers, positions)
+        input_ids, position_ids = torch.tensor([tokens, positions], device=self._device)[:, :, None]
+        try:
+            with self.attention.for_rows(rows, self._device) as arguments:
+                logits = self._call(rows.cache(), input_ids, position_ids, 1, **arguments)[0][:, 0]
+            if len(rows.attended) < len(self._layout.layers):
+                raise Unbatchable
+        except Unbatchable:
+            self.batches = False
+            raise
+        return logits
 
     @torch.no_grad()
     def on_cache(self, cache: Any, tokens: Tokens, positions: Tokens, keep: int = 1) -> tuple[Tensor, Any]:
         """Append to a cache of transformers, or to a new one if it is None. Returns the logits and the cache."""
-        logits, output = self._call(cache, tokens, self._row(positions), keep)
-        return logits, output.get(self._cache_argument)
+        logits, output = self._call(cache, self._row(tokens), self._row(positions), keep)
+        return logits[0], output.get(self._cache_argument)
 
     def _call(
-        self, cache: Any, tokens: Tokens, position_ids: Tensor, keep: int, **arguments: Any
+        self, cache: Any, input_ids: Tensor, position_ids: Tensor, keep: int, **arguments: Any
     ) -> tuple[Tensor, Any]:
         optional = {"position_ids": position_ids, "logits_to_keep": keep}
         output = self._model(
-            input_ids=self._row(tokens),
+            input_ids=input_ids,
             use_cache=True,
             return_dict=True,
             **{self._cache_argument: cache},
             **{name: value for name, value in optional.items() if name in self._accepted},
             **arguments,
         )
-        return output.logits[0, -keep:].float(), output
+        return output.logits[:, -keep:].float(), output
 
     def _row(self, values: Tokens) -> Tensor:
         return torch.tensor(values, device=self._device)[None]

@@ -16,15 +16,15 @@ from kvcomm.kv.segment import Match
 from kvcomm.prompt.tokens import Tokens
 
 _WORTH_A_SNAPSHOT = 16  # tokens since the last
+_LEAST_GROWTH = 512  # tokens
 
 
 class Sequence:
-    """The buffer has room for the whole reply, and its first `length` tokens are filled."""
+    """The buffer's first `length` tokens are filled. It grows if a reply outgrows its `room`."""
 
-    def __init__(self, variant: Variant, room: int) -> None:
+    def __init__(self, variant: Variant, room: int, buffer: KV | None = None) -> None:
         self.variant = variant
-        self.buffer: KV = self.layout.allocate(room)
-        self.nbytes = self.layout.nbytes(room)
+        self.buffer: KV = buffer or self.layout.allocate(room)
         self.length = 0
         self.cache = BufferCache(self.buffer)
         self.snapshots: dict[int, Snapshot] = {}  # by length; a buffer needs none, because it can be cut anywhere
@@ -35,6 +35,20 @@ class Sequence:
     @property
     def layout(self) -> KVLayout:
         return self.variant.layout
+
+    @property
+    def room(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes(self.room)
+
+    def append(self, token: int) -> int:
+        """Take a token whose KV a batched step will write. Returns its position."""
+        self._make_room(self.length + 1)
+        self._tokens[self.length] = token
+        return self.length
 
     def place(self, stored: Iterable[Reuse]) -> None:
         """Assemble stored KV. What a probe had placed isn't assembled twice."""
@@ -57,7 +71,8 @@ class Sequence:
 
     def run(self, tokens: Tokens, positions: Tokens, keep: int = 1, watch: Watch | None = None) -> Tensor:
         """Compute `tokens` at the ascending `positions`. Returns the logits after the last `keep`."""
-        self._tokens[positions], end = tokens, int(positions[-1]) + 1
+        self._make_room(end := int(positions[-1]) + 1)
+        self._tokens[positions] = tokens
         if end > self.variant.longest and self.variant.beyond:
             # Every token now turns at other frequencies, so none of the KV so far holds.
             self.variant, tokens, positions = self.variant.beyond, self._tokens[:end], np.arange(end)
@@ -68,6 +83,13 @@ class Sequence:
     def export(self) -> Any:
         """A cache of the filled tokens that the stock model accepts. Nothing else has a part in it."""
         return to_dynamic_cache(self.buffer.read(layer, 0, self.length) for layer in range(len(self.buffer.layers)))
+
+    def _make_room(self, length: int) -> None:
+        if length > self.room:
+            room = max(length, self.room + max(_LEAST_GROWTH, self.room // 4))
+            self.buffer = self.layout.copy(self.buffer, 0, self.length, room)
+            self._tokens = np.pad(self._tokens, (0, room - self.room))
+            self.cache.move_to(self.buffer)
 
     def _fill(self, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int]) -> Tensor:
         self.place(stored)

@@ -1,8 +1,9 @@
 """Which stored segments a prompt can use."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvcomm.kv.layout import KV
 from kvcomm.kv.segment import Match, Segment
 from kvcomm.prompt.index import SHORTEST_RUN, PrefixIndex, RunIndex
 from kvcomm.prompt.table import Table
@@ -37,6 +38,15 @@ class Matches:
     @property
     def exact_tokens(self) -> int:
         return self.prefix[-1].end if self.prefix else 0
+
+
+@dataclass(eq=False)
+class Fetched:
+    """What was read from a store for one call."""
+
+    listings: list[Listing] = field(default_factory=list)
+    # The first listing is then a prefix that lies in it already. Touching new memory costs more than reading does.
+    buffer: KV | None = None
 
 
 class Catalog:

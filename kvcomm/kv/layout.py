@@ -38,6 +38,9 @@ class KV:
         keys, values = self.layers[layer]
         return LayerKV(keys.narrow(2, start, length), values.narrow(2, start, length))
 
+    def view(self, start: int, length: int) -> "KV":
+        return KV([self.read(layer, start, length) for layer in range(len(self.layers))])
+
 
 @dataclass(frozen=True)
 class TensorLayout:
@@ -96,10 +99,10 @@ class KVLayout:
 
         return KV([LayerKV(take(layer.keys), take(layer.values)) for layer in self.layers])
 
-    def copy(self, source: KVHandle, start: int, length: int) -> KV:
-        """A copy of some tokens that keeps nothing else of `source` alive."""
-        copied = self.allocate(length)
-        for index, layer in enumerate(copied.layers):
+    def copy(self, source: KVHandle, start: int, length: int, room: int = 0) -> KV:
+        """A copy of some tokens that keeps nothing else of `source` alive, in a buffer of at least `room`."""
+        copied = self.allocate(max(length, room))
+        for index, layer in enumerate(copied.view(0, length).layers):
             for target, tensor in zip(layer, source.read(index, start, length), strict=True):
                 target.copy_(tensor)
         return copied

@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from kvcomm import KVCommError, LLMChat, Template
+from kvcomm.engine.call import PrefillCall
 from kvcomm.engine.results import Reply
 from kvcomm.hf.loading import resolve_placement
 from kvcomm.hf.random_model import RandomSource
@@ -193,7 +194,8 @@ def _first_tokens(llm: LLMChat, turns: list[Turn]) -> list[float]:
 
 def _find(llm: LLMChat, prompt: str) -> None:
     order = llm._order(perf_counter(), [{"role": "user", "content": prompt}])
-    if not llm.engine._memory.match(order.prompt, order.salt, None, order.fetched).others:
+    fetched = llm.engine._fetch(PrefillCall(order)).fetched
+    if not llm.engine._memory.match(order.prompt, order.salt, None, fetched.listings).others:
         raise KVCommError("a stored passage wasn't found")
 
 
