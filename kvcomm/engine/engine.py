@@ -128,7 +128,7 @@ class KVCOMMEngine:
         self._worker.check_usable()
         file = _checked_path(path)
         self.drain()
-        self._learning.save(file, fingerprint(self._executor.variants.model, self._executor.layout))
+        self._save(file)
 
     def load(self, path: str | PathLike[str]) -> None:
         """Add a file of `save` to what was learned. One that is damaged, or another model's, changes nothing."""
@@ -199,6 +199,9 @@ class KVCOMMEngine:
             name = type(engine._executor.variants.model).__name__
             warnings.warn(f"the KV of {name} can't be moved, so {reused}: {found.obstacle}", stacklevel=4)
         return engine
+
+    def _save(self, file: Path) -> None:
+        self._learning.save(file, fingerprint(self._executor.variants.model, self._executor.layout))
 
     def _finish(self, request: str | Request, commit: bool) -> None:
         if isinstance(request, Request):

@@ -11,7 +11,7 @@ from kvcomm.engine.errand import Errand
 from kvcomm.engine.staging import segment_bytes
 from kvcomm.kv.arriving import Arriving, Lost
 from kvcomm.kv.catalog import MIN_RUN, Fetched, Listing, Matches
-from kvcomm.kv.layout import KV, KVLayout, LayerKV
+from kvcomm.kv.layout import KV, KVLayout, LayerKV, uninitialised
 from kvcomm.kv.segment import Segment
 from kvcomm.prompt.index import Hit
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -23,7 +23,6 @@ from kvcomm.store.prefixes import BRANCH_TOKENS, Chain
 from kvcomm.store.tier import Tier
 from kvcomm.store.tiers import tiers_of
 
-_BATCH_BYTES = 8 << 20
 _READ_THROUGH = 4096  # bytes between two spans, up to which one read is cheaper than two
 
 Start = Callable[[Callable[[Errand], object]], Errand]
@@ -197,10 +196,11 @@ class Fetch:
     def _values(
         self, store: KVStore, blocks: list[Block], errand: Errand
     ) -> Iterator[tuple[Block, torch.Tensor | None]]:
-        step = max(1, _BATCH_BYTES // blocks[0].offsets(self.layout)[-1]) if blocks else 1
-        for at in range(0, len(blocks), step):
-            batch = blocks[at : at + step]
-            yield from zip(batch, store._get([block.key for block in batch]), strict=True)
+        """Each is read over the one before it, so that its memory has been touched and is still in the cache."""
+        sizes = [block.offsets(self.layout)[-1] for block in blocks]
+        scratch = uninitialised(max(sizes, default=0), torch.device("cpu"), torch.uint8)
+        for block, size in zip(blocks, sizes, strict=True):
+            yield block, store._get([block.key], [scratch[:size]])[0]
             errand.step()
 
 

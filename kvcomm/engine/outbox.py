@@ -113,7 +113,7 @@ class Outbox:
         except Exception as error:  # it costs later calls time, and no more
             self.dropped += 1
             logger.warning("could not write to the store: {}", first_line(error))
-        disband_team()
+        disband_team()  # merging learned state runs torch
         write.done.set()
 
     def _give_way(self, write: Write) -> None:
@@ -122,6 +122,5 @@ class Outbox:
                 waited = monotonic() - write.since
                 if waited > _PATIENCE or (waited > _PAUSE and not self.urgent()) or 2 * self._bytes() > self.limit:
                     break
-                disband_team()
                 self._changed.wait(_POLL if waited < _PAUSE else _PAUSE)
             self._progress = monotonic()

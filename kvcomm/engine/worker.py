@@ -42,7 +42,8 @@ class Worker:
         self._changed = memory.changed  # guards the waiting calls, and the four below
         self._unfinished = self._draining = 0
         self._totals: Counter[str] = Counter()
-        self.stopped = self._admitting = False
+        self.stopped = False
+        self._admitted: Call[Any] | None = None
         self._thread = threading.Thread(target=self._work, name="kvcomm-worker", daemon=True)
         self._thread.start()
 
@@ -55,7 +56,7 @@ class Worker:
             self._changed.notify_all()
 
     def owes_first_token(self) -> bool:
-        return self._admitting or bool(self._waiting)
+        return bool(self._waiting) or bool((call := self._admitted) and not call.ttft)
 
     def check_usable(self) -> None:
         if self.stopped:
@@ -106,9 +107,9 @@ class Worker:
                 if not self._unfinished:
                     self._rest()
                 elif self._waiting and (room or not self._running):
-                    self._admitting = True
+                    self._admitted = self._waiting[0][0]
                     self._admit()
-                    self._admitting = False
+                    self._admitted = None
                 self._decode()
         self.backlog.abandon()
 
