@@ -10,18 +10,21 @@ import typer
 from kvcomm import KVCommError
 from kvcomm_agents.commands.cache import app as cache
 from kvcomm_agents.commands.check import check
+from kvcomm_agents.commands.clients import clients
 from kvcomm_agents.commands.demo import demo
 from kvcomm_agents.commands.quality import quality
 from kvcomm_agents.commands.replay import replay
 from kvcomm_agents.commands.run import run
+from kvcomm_agents.commands.serve import serve
 from kvcomm_agents.commands.speed import speed
 from kvcomm_agents.commands.store import store
 from kvcomm_agents.commands.sweep import report, sweep
 from kvcomm_agents.terminal import note
 
-app = typer.Typer(help="Run and measure teams of LLM agents that share KV cache.", add_completion=False)
+app = typer.Typer(help="Run, serve and measure teams of LLM agents that share KV cache.", add_completion=False)
 bench = typer.Typer(help="Benchmarks.")
 app.command()(run)
+app.command()(serve)
 app.command()(demo)
 app.command()(check)
 app.add_typer(cache, name="cache")
@@ -32,6 +35,7 @@ bench.command()(sweep)
 bench.command()(report)
 bench.command()(replay)
 bench.command()(store)
+bench.command("serve")(clients)
 
 
 def _show_version(wanted: bool) -> None:

@@ -12,18 +12,29 @@ if TYPE_CHECKING:
     from kvcomm.policies import Policy
 
 
-def read_policy(text: str) -> dict[str, Any]:
-    """As a mapping for `resolve_policy`."""
-    name, *settings = text.split(":")
-    if wrong := [setting for setting in settings if "=" not in setting]:
-        raise ConfigError(f"write a policy's settings as in learned:max_kl=0.01; got {wrong[0]!r:.60}")
-    pairs = (setting.split("=", 1) for setting in settings)
-    return fold_keys([("name", name), *((key.replace("-", "_"), value) for key, value in pairs)])
+def chosen_policy(configured: Any, name: str | None, flags: Mapping[str, Any]) -> "Policy | None":
+    """The file's policy with the flags on top. Naming another policy sets the file's settings aside."""
+    from kvcomm.policies.registry import read_policy, resolve_policy
+
+    if configured is None and name is None and not flags:
+        return None
+    settings = (
+        fold_keys(configured.items())
+        if isinstance(configured, Mapping)
+        else {}
+        if configured is None
+        else {"name": configured}
+    )
+    in_file = resolve_policy(settings)
+    typed = {} if name is None else read_policy(name)
+    if typed and resolve_policy(typed).name != in_file.name:
+        settings = {}
+    return resolve_policy({**settings, **flags, **typed})
 
 
 def read_policies(texts: list[str] | None, flags: Mapping[str, Any]) -> dict[str, "Policy"]:
     """By label; all by default. Each flag goes to the policies that have that setting, and don't set it themselves."""
-    from kvcomm.policies.registry import POLICIES, resolve_policy, settings_of
+    from kvcomm.policies.registry import POLICIES, read_policy, resolve_policy, settings_of
 
     # A comma before a digit is part of a setting, as in critical_layers=3,5.
     typed = {
@@ -40,7 +51,7 @@ def read_policies(texts: list[str] | None, flags: Mapping[str, Any]) -> dict[str
 
 def read_policy_grid(texts: list[str], grid: Mapping[str, list[str]]) -> dict[str, "Policy"]:
     """The same with several values for each flag. A policy is taken with every combination of those that it has."""
-    from kvcomm.policies.registry import settings_of
+    from kvcomm.policies.registry import read_policy, settings_of
 
     expanded, used = list[str](), set[str]()
     for label in read_policies(texts, {flag: values[0] for flag, values in grid.items() if values}):

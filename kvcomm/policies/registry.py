@@ -32,6 +32,15 @@ def settings_of(name: object) -> list[str]:
     return [field.name for field in fields(_named(name))]
 
 
+def read_policy(text: str) -> dict[str, Any]:
+    """From text such as learned:max_kl=0.005, to a mapping for `resolve_policy`."""
+    name, *settings = text.split(":")
+    if wrong := [setting for setting in settings if "=" not in setting]:
+        raise ConfigError(f"write a policy's settings as in learned:max_kl=0.01; got {wrong[0]!r:.60}")
+    pairs = (setting.split("=", 1) for setting in settings)
+    return fold_keys([("name", name), *((key.replace("-", "_"), value) for key, value in pairs)])
+
+
 def resolve_policy(spec: PolicySpec) -> Policy:
     """From an object, a name, or a mapping such as {"name": "anchor", "threshold": 0.5}.
 

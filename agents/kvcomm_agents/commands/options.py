@@ -1,12 +1,13 @@
 """Flags that several subcommands take, and what they stand for."""
 
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kvcomm import KVCommConfig
+from kvcomm import ConfigError, KVCommConfig
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
@@ -58,6 +59,11 @@ def engine_config(
 ) -> KVCommConfig | None:
     flags = given(memory=memory, store=store or None)
     return KVCommConfig(**{**dict(in_file or ()), **flags}) if flags else in_file
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise ConfigError(f"this needs {missing[0]}: pip install 'kvcomm[{extra}]'")
 
 
 def with_flags(command: Callable[..., None], flags: Mapping[str, tuple[Any, Any]]) -> Callable[..., None]:

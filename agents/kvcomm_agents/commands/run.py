@@ -1,17 +1,15 @@
 """`kvcomm run`."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from kvcomm import ConfigError, InvalidRequest
-from kvcomm.config import fold_keys
 from kvcomm_agents.answers import FORMS
 from kvcomm_agents.commands import options
-from kvcomm_agents.policies import read_policy
+from kvcomm_agents.policies import chosen_policy
 from kvcomm_agents.sandbox import sandbox_for
 from kvcomm_agents.tasks import TASKS, find_task
 from kvcomm_agents.tasks.base import Question
@@ -22,7 +20,6 @@ from kvcomm_agents.terminal import CallTotals, note, show, show_audits, show_jso
 
 if TYPE_CHECKING:
     from kvcomm.engine.engine import Stats
-    from kvcomm.policies import Policy
 
 
 def run(
@@ -61,7 +58,7 @@ def run(
     if (model := team.model if model is None else model) is None:
         raise ConfigError(f"{config} names no model; add a `model` key, or give --model")
     flags = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
-    chosen = _policy(team.policy, policy, flags)
+    chosen = chosen_policy(team.policy, policy, flags)
     if state and not os.path.isdir(state.parent):
         raise ConfigError(f"--state must be in a folder that exists; got {state}")
 
@@ -116,20 +113,6 @@ def _questions(question: str | None, path: Path | None, task: str, limit: int | 
     if not question.strip():
         raise InvalidRequest("--question is empty")
     return [Question(question, "--question")]
-
-
-def _policy(configured: Any, name: str | None, flags: Mapping[str, Any]) -> "Policy | None":
-    """The file's policy with the flags on top. Naming another policy sets the file's settings aside."""
-    from kvcomm.policies.registry import resolve_policy
-
-    if configured is None and name is None and not flags:
-        return None
-    settings = fold_keys(configured.items()) if isinstance(configured, Mapping) else options.given(name=configured)
-    in_file = resolve_policy(settings)
-    typed = {} if name is None else read_policy(name)
-    if typed and resolve_policy(typed).name != in_file.name:
-        settings = {}
-    return resolve_policy({**settings, **flags, **typed})
 
 
 def _row(question: Question, outcome: Outcome, error: str | None, stats: "Stats") -> dict[str, Any]:

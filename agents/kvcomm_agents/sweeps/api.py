@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvcomm import ConfigError
-from kvcomm_agents.policies import read_policy
 from kvcomm_agents.sandbox import sandbox_for
 from kvcomm_agents.sweeps.journal import Journal
 from kvcomm_agents.sweeps.plan import ByTask, TeamSpec, make_plan, plan_blocks, runs_code
@@ -84,7 +83,7 @@ def _by_task(setting: Any) -> dict[str | None, Any]:
 
 
 def _labelled(policies: Any) -> dict[str, "Policy"]:
-    from kvcomm.policies.registry import resolve_policy
+    from kvcomm.policies.registry import read_policy, resolve_policy
 
     def resolved(spec: Any) -> "Policy":
         return resolve_policy(read_policy(spec) if isinstance(spec, str) else spec)

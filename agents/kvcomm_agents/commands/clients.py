@@ -1,0 +1,103 @@
+"""`kvcomm bench serve`."""
+
+import asyncio
+import random
+import re
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kvcomm import ConfigError, InvalidRequest
+from kvcomm_agents.commands import options
+from kvcomm_agents.policies import read_policies
+from kvcomm_agents.terminal import note, show_json
+
+
+def clients(
+    teams: Annotated[str, Option(help="How many run at once; several counts, as in 1,8, run in turn.")] = "1,4",
+    agents: Annotated[int, Option(min=1, help="Each reads the input and every earlier reply.")] = 3,
+    system_tokens: Annotated[int, Option(min=1, help="In each agent's own system prompt.")] = 64,
+    input_tokens: Annotated[int, Option(min=1, help="In the input, which is new in every request.")] = 512,
+    reply_tokens: Annotated[int, Option(min=1, help="In each reply.")] = 32,
+    requests: Annotated[int, Option(min=1, help="For each team.")] = 2,
+    duration: Annotated[float | None, Option(min=1, help="Start requests for this many seconds instead.")] = None,
+    hang_up: Annotated[float, Option(min=0, max=1, help="The share of calls whose client leaves.")] = 0,
+    warm_up: Annotated[int, Option(min=0, help="Requests before any is measured.")] = 2,
+    policy: Annotated[
+        list[str] | None, Option(help="Start a server with each of these; use commas. Default: prefix,learned.")
+    ] = None,
+    url: Annotated[
+        str | None, Option(help="Drive this OpenAI-compatible server instead, as in http://host/v1.")
+    ] = None,
+    served_name: Annotated[str | None, Option(help="That server's name for the model. Default: --model.")] = None,
+    api_key: Annotated[str | None, Option(help="For that server.")] = None,
+    text: Annotated[Path | None, Option(help="A file of prose. Default: Python's language reference.")] = None,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+    model: options.Model = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+) -> None:
+    """Latency and throughput of a server under concurrent teams."""
+    options.require_extra("serve", "httpx", "prometheus_client")
+    if not re.fullmatch(r"\s*[1-9]\d{0,3}(\s*,\s*[1-9]\d{0,3})*\s*", teams):
+        raise ConfigError(f"--teams takes counts from 1 up, as in 1,8; got {teams!r:.40}")
+    name, loading = (
+        options.DEFAULT_MODEL if model is None else model,
+        options.given(memory=memory, dtype=dtype, device_map=device_map),
+    )
+    if url and (policy or loading):
+        raise ConfigError(
+            "--policy, --memory, --dtype and --device-map are for a server that is started here, not --url"
+        )
+    servers = [url.rstrip("/")] if url else list(read_policies(policy or ["prefix,learned"], {}))
+
+    from kvcomm.hf.configs import context_length
+    from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm.prompt.codec import ChatCodec
+    from kvcomm_agents.bench.clients import Clients
+    from kvcomm_agents.bench.prose import Passages, read_prose
+    from kvcomm_agents.bench.serve_report import figures, show_figures
+    from kvcomm_agents.bench.server import started_server
+    from kvcomm_agents.bench.workload import Sizes
+
+    silence_transformers()
+    source, prose, sizes = (
+        ModelSource.of(name),
+        read_prose(text),
+        Sizes(agents, system_tokens, input_tokens, reply_tokens, requests),
+    )
+    codec = ChatCodec(source.tokenizer(), context_length(source.config()))
+    codec.check_fits(system_tokens + input_tokens + agents * reply_tokens, "the last agent's prompt and reply are over")
+
+    def measure(server: str, base: str) -> None:
+        passages, draws = Passages(prose, codec), random.Random(0)
+
+        def new_input() -> str:
+            nonlocal passages
+            try:
+                return passages.take(input_tokens)
+            except InvalidRequest:  # the same words in another order match nothing that is stored
+                passages = Passages(" ".join(draws.sample(words := prose.split(), len(words))), codec)
+                return passages.take(input_tokens)
+
+        team = Clients(
+            base, served_name or name, api_key, sizes, [passages.take(system_tokens) for _ in range(agents)], new_input
+        )
+        asyncio.run(replace(team, sizes=replace(sizes, requests=warm_up)).run(1))
+        for count in map(int, teams.split(",")):
+            note(f"measuring {server}, {count} at once")
+            row = {
+                "server": server,
+                "teams": count,
+                **figures(asyncio.run(replace(team, hang_up=hang_up).run(count, duration))),
+            }
+            show_json({"kind": "serve", "model": name, **asdict(sizes), **row}) if as_json else show_figures(row)
+
+    flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in {"model": name, **loading}.items()]
+    for server in servers:
+        with ExitStack() as stack:
+            measure(server, server if url else stack.enter_context(started_server([*flags, f"--policy={server}"]))[0])

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Its routes and `kvcomm serve` are public, and its modules are not."""

@@ -1,0 +1,44 @@
+"""Who is calling, and what they may do."""
+
+import hashlib
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from kvcomm.serve.errors import Refusal
+from kvcomm.serve.settings import ServerSettings
+
+
+def tenant_of(key: str) -> str:
+    """It ends up in salts, and so in stores and state files, where a key must not."""
+    return hashlib.sha256(f"kvcomm tenant {key}".encode()).hexdigest()[:32]
+
+
+def salt_of(tenant: str | None, cache_salt: str | None) -> str | None:
+    """A tenant's name has a fixed length, so no `cache_salt` can make one tenant pass for another."""
+    return cache_salt if tenant is None else f"{tenant}:{cache_salt or ''}"
+
+
+class Access:
+    """Keys are looked up by their hashes, so the time that it takes says nothing about a key."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._admins = set(map(tenant_of, settings.admin_keys))
+        self.tenants = self._admins.union(map(tenant_of, settings.api_keys))
+
+    def tenant(self, request: Request) -> str | None:
+        """None on a server without keys."""
+        if not self.tenants:
+            # Any web page may send a POST to loopback.
+            if (origin := request.headers.get("origin")) and urlsplit(origin).netloc != request.headers.get("host"):
+                raise Refusal("without API keys, this server takes no calls from other sites' pages", status=403)
+            return None
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or (tenant := tenant_of(key.strip())) not in self.tenants:
+            raise Refusal("give a valid API key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
+        return tenant
+
+    def admin(self, request: Request) -> str | None:
+        if (tenant := self.tenant(request)) is not None and tenant not in self._admins:
+            raise Refusal("only an admin key controls the cache", status=403, code="permission_denied")
+        return tenant

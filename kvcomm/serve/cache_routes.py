@@ -1,0 +1,78 @@
+"""Cache control over HTTP."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from kvcomm.chat import LLMChat
+from kvcomm.serve.access import Access, salt_of, tenant_of
+from kvcomm.serve.body import read_json
+from kvcomm.serve.errors import Refusal
+from kvcomm.serve.schema import Body, Messages, Salt
+
+# Each action on content, with the fields that it takes beside those that say which content.
+_ACTIONS = {"lookup": (), "load": (), "pin": ("tier",), "unpin": ("tier",), "move": ("to",), "evict": ("tier", "force")}
+
+
+class _Clearing(Body):
+    tier: str | None = None
+
+
+class _Content(_Clearing):
+    messages: Messages | None = None
+    text: str | None = None
+    token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    model: str | None = None
+    world_size: int = 1
+    cache_salt: Salt | None = None
+    tenant: str | None = None
+    to: str | None = None
+    force: bool = False
+
+
+def cache_routes(llm: LLMChat, access: Access, names: tuple[str, ...]) -> APIRouter:
+    router = APIRouter(prefix="/v1/cache")
+
+    @router.get("/stats")
+    def stats(request: Request) -> dict[str, Any]:
+        access.admin(request)
+        return {"tiers": llm.cache.stats(), "engine": llm.engine.stats()}
+
+    @router.post("/verify")
+    def verify(request: Request) -> dict[str, Any]:
+        access.admin(request)
+        return {"damaged": llm.cache.verify()}
+
+    @router.post("/clear")
+    async def clear(request: Request) -> dict[str, Any]:
+        access.admin(request)
+        await asyncio.to_thread(llm.cache.clear, _Clearing.model_validate(await read_json(request)).tier)
+        return {"tiers": await asyncio.to_thread(llm.cache.stats)}
+
+    @router.post("/{action}")
+    async def by_content(action: str, request: Request) -> dict[str, Any]:
+        tenant = access.admin(request)
+        if action not in _ACTIONS:
+            raise Refusal(f"the cache's actions are {', '.join(_ACTIONS)}, clear and verify", status=404)
+        body = _Content.model_validate(await read_json(request))
+        if stray := body.model_fields_set & {"tier", "to", "force"} - set(_ACTIONS[action]):
+            raise Refusal(f"{action} takes no {min(stray)}", min(stray), code="unsupported_parameter")
+        given = [each for each in (body.messages, body.text, body.token_ids) if each is not None]
+        if len(given) != 1:
+            raise Refusal("give one of messages, text and token_ids")
+        if body.tenant is not None and (tenant := tenant_of(body.tenant)) not in access.tenants:
+            raise Refusal("tenant must be one of this server's keys", "tenant")
+        outcome = await asyncio.to_thread(
+            getattr(llm.cache, action),
+            given[0],
+            model=None if body.model in names else body.model,
+            salt=salt_of(tenant, body.cache_salt),
+            world_size=body.world_size,
+            **{name: getattr(body, name) for name in _ACTIONS[action]},
+        )
+        return asdict(outcome)
+
+    return router

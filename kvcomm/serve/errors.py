@@ -1,0 +1,60 @@
+"""Errors in OpenAI's shape, with the statuses on which its clients raise their usual exceptions."""
+
+import traceback
+from typing import Any
+
+from loguru import logger
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from kvcomm.errors import Cancelled, ContextLengthExceeded, KVCommError, Unavailable
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, ValidationError):
+            return _of_field(error)
+        if isinstance(error, HTTPException):
+            return cls(f"{error.detail}: this server has /v1/chat/completions and /v1/models", status=error.status_code)
+        if isinstance(error, ContextLengthExceeded):
+            return cls(str(error), "messages", code="context_length_exceeded")
+        if isinstance(error, Unavailable | Cancelled):
+            return cls(str(error), status=503, code="unavailable")
+        if isinstance(error, KVCommError):
+            return cls(str(error))
+        # Without its message, which may quote a prompt.
+        logger.error(
+            "a call failed with {}\n{}", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+        )
+        return cls(f"the server failed with {type(error).__name__}; its log says where", status=500)
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def _of_field(error: ValidationError) -> Refusal:
+    problem = error.errors()[0]
+    # The names of a union's members are in the path too, and mean nothing to a client.
+    steps = (
+        step for step in problem["loc"] if isinstance(step, int) or step.isidentifier() or step == problem["loc"][0]
+    )
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in steps).removeprefix(".")
+    if problem["type"] == "extra_forbidden":
+        return Refusal(f"{param} isn't supported", param, code="unsupported_parameter")
+    message = str(problem["ctx"]["error"]) if problem["type"] == "value_error" else problem["msg"]
+    return Refusal(f"{param}: {message}" if param else message, param or None)

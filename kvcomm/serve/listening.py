@@ -1,0 +1,52 @@
+"""Taking a port, and serving on it until a signal."""
+
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import uvicorn
+
+from kvcomm.errors import ConfigError
+
+_KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that none is closed under a new call
+
+
+def take_port(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once. It refuses connections until `serve`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(
+            family, kind, protocol
+        )  # asyncio turns Nagle's delay off only if the protocol is named
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"can't listen on {host}:{port}: {getattr(error, 'strerror', None) or 'no such host'}"
+        ) from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+def server_for(app: Any, grace: int) -> uvicorn.Server:
+    options: dict[str, Any] = {"timeout_graceful_shutdown": grace, "timeout_keep_alive": _KEEP_ALIVE}
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **options))
+
+
+def serve(app: Any, listener: socket.socket, grace: int, ready: Callable[[], None]) -> None:
+    """Returns after SIGINT or SIGTERM, once the calls under way have ended or `grace` seconds have passed."""
+    server = server_for(app, grace)
+    # uvicorn raises the signal again when it has stopped, which would end the process before its state is saved.
+    earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        listener.listen()
+        ready()
+        server.run([listener])
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,142 @@
+"""From a checked body to the engine's calls, and the bounded number of those that may be under way."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, is_dataclass, replace
+from typing import Any
+from uuid import uuid4
+
+from loguru import logger
+
+from kvcomm.chat import LLMChat
+from kvcomm.config import fold_keys
+from kvcomm.engine.request import Request
+from kvcomm.errors import ConfigError
+from kvcomm.hf.sampling import Sampling
+from kvcomm.policies.base import Policy
+from kvcomm.policies.registry import read_policy, resolve_policy
+from kvcomm.serve.access import salt_of
+from kvcomm.serve.choices import Choice
+from kvcomm.serve.errors import Refusal
+from kvcomm.serve.schema import ChatBody
+from kvcomm.serve.settings import ANY_MODEL, ServerSettings
+from kvcomm.serve.tool_calls import ToolReader, ToolSyntax
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str | None
+    agent: str | None
+    request: str | None
+    started: float  # on `perf_counter`
+
+
+class Service:
+    """`prepare` runs on any thread, and all else on the event loop's."""
+
+    def __init__(self, llm: LLMChat, settings: ServerSettings) -> None:
+        self.llm, self.settings = llm, settings
+        self.calls = 0
+        self._syntax = ToolSyntax.of(llm._codec)
+        self._requests: dict[object, Request] = {}
+        self._members = Counter[object]()
+
+    def check_model(self, name: str | None) -> None:
+        if name is not None and not {name, ANY_MODEL} & set(self.settings.names):
+            message = (
+                f"the model {name!r:.100} isn't served here; use {self.settings.names[0]!r}, or serve with --alias"
+            )
+            raise Refusal(message, "model", status=404, code="model_not_found")
+
+    @contextmanager
+    def admitted(self, body: ChatBody, caller: Caller) -> Iterator[Request | None]:
+        """A place in the queue for each choice, and the request that they belong to."""
+        if body.n > self.settings.max_calls:
+            raise Refusal(f"n is above this server's limit of {self.settings.max_calls} calls at once", "n")
+        if self.calls + body.n > self.settings.max_calls:
+            raise Refusal(
+                f"the server has {self.calls} calls under way; try again", status=429, code="rate_limit_exceeded"
+            )
+        self.calls += body.n
+        try:
+            with ExitStack() as stack:
+                name = caller.request or (uuid4() if body.n > 1 else None)
+                yield stack.enter_context(self._joined((caller.tenant, name))) if name else None
+        finally:
+            self.calls -= body.n
+
+    def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> list[Choice]:
+        """Tokenise, and read from the store. Nothing is submitted yet."""
+        llm, tools = self.llm, body.tools if body.tool_choice == "auto" else []
+        if tools and not self._syntax:
+            raise Refusal(
+                "this model's chat template has no tool calls that kvcomm can read",
+                "tools",
+                code="unsupported_parameter",
+            )
+        if any(token >= llm._codec.backend.get_vocab_size() for token in body.steering.logit_bias):
+            raise Refusal("logit_bias has an id that is no token of this model", "logit_bias")
+        if self.settings.log_prompts:
+            logger.info("prompt: {}", json.dumps(body.messages))
+        order = llm._order(
+            caller.started,
+            body.messages,
+            agent=caller.agent,
+            request=request,
+            policy=self._policy(body),
+            salt=salt_of(caller.tenant, body.cache_salt),
+            tools=tools or None,
+            chat_template_kwargs=body.chat_template_kwargs,
+        )
+        limits = (
+            body.max_tokens,
+            body.max_completion_tokens,
+            self.settings.max_new_tokens,
+            llm.engine._executor.context_length,
+        )
+        sampling = Sampling(min(filter(None, limits)), body.temperature, body.top_p or 1, None, tuple(body.stop))
+        choices = []
+        for index in range(body.n):
+            seed = None if body.seed is None else (body.seed + index) % (1 << 63)
+            call = llm._decoding(order, replace(sampling, seed=seed), body.steering)
+            reader = (
+                ToolReader(self._syntax, [tool["function"]["name"] for tool in tools])
+                if tools and self._syntax
+                else None
+            )
+            most_tools = None if body.parallel_tool_calls else 1
+            choices.append(Choice(index, call, llm._codec.backend, body.logprobs, reader, most_tools))
+        llm.engine._fetch(choices[0].call)  # the others find the exact part of its prompt in their request
+        return choices
+
+    def _policy(self, body: ChatBody) -> Policy | None:
+        if body.policy is None and body.max_kl is None:
+            return None
+        spec: Any = read_policy(body.policy) if isinstance(body.policy, str) else body.policy
+        if spec is None:  # the server's own, with another budget
+            own = self.llm.policy
+            spec = {"name": own.name, **(asdict(own) if is_dataclass(own) else {})}
+        if not isinstance(spec, dict):
+            raise Refusal('policy must be a name, or an object such as {"name": "epic", "tokens": 8}', "policy")
+        try:
+            return resolve_policy(
+                {**fold_keys(spec.items()), **({} if body.max_kl is None else {"max_kl": body.max_kl})}
+            )
+        except ConfigError as error:
+            raise Refusal(str(error), "policy") from None
+
+    @contextmanager
+    def _joined(self, key: object) -> Iterator[Request]:
+        """A named request commits whenever it has no call under way, so no client has to end it."""
+        if key not in self._requests:
+            self._requests[key] = self.llm.request()
+        self._members[key] += 1
+        try:
+            yield self._requests[key]
+        finally:
+            self._members[key] -= 1
+            if not self._members[key]:
+                del self._members[key]
+                self.llm.engine.finalize_request(self._requests.pop(key))

@@ -1,0 +1,24 @@
+"""A server's settings. They import nothing heavy, so that a mistake is reported before the model loads."""
+
+from dataclasses import dataclass, field
+
+from kvcomm.errors import ConfigError
+
+ANY_MODEL = "*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    names: tuple[str, ...]  # that the model answers to; the first is its own
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)
+    max_calls: int = 64  # waiting and running together
+    max_new_tokens: int | None = None  # the most that any call gets; without it, what the context has room for
+    log_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        for key in (*self.api_keys, *self.admin_keys):
+            if not (key and key.isascii() and key.isprintable() and " " not in key):
+                raise ConfigError("an API key must be printable ASCII without spaces, and not empty")
+        if set(self.api_keys) & set(self.admin_keys):
+            raise ConfigError("one key is both an API key and an admin key")
