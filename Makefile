@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,plot,serve]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,plot,ray]"
 	touch $@
 
 demo: install

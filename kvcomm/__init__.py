@@ -1,6 +1,7 @@
 """Share KV cache between LLM agents, behind different system prompts.
 
-The names in `__all__`, here, in `kvcomm.policies` and in `kvcomm.store`, are public. Every other module is private.
+The names in `__all__`, here and in `kvcomm.policies`, `kvcomm.store` and `kvcomm.transfer`, are public.
+Every other module is private.
 """
 
 from importlib import import_module
@@ -42,7 +43,7 @@ _logger.disable("kvcomm")
 
 # These import torch, which takes seconds. A mistake in a config file should be reported before that.
 _LAZY = {"LLMChat": "kvcomm.chat", "KVCOMMEngine": "kvcomm.engine.engine"}
-_PACKAGES = ("policies", "store")
+_PACKAGES = ("policies", "store", "transfer")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,9 +14,10 @@ from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call, GenerateCall, Order, PrefillCall, ReplayCall, Result
 from kvcomm.engine.control import EngineControl
 from kvcomm.engine.engine import KVCOMMEngine
+from kvcomm.engine.handover import HandOverCall
 from kvcomm.engine.preload import LEAST_ROOM, preload_calls
 from kvcomm.engine.request import Request
-from kvcomm.engine.results import Prefill, Reply
+from kvcomm.engine.results import Prefill, Reply, Report
 from kvcomm.engine.scope import scope
 from kvcomm.engine.stream import Stream
 from kvcomm.errors import ConfigError, InvalidRequest, ModelError
@@ -54,6 +55,7 @@ class GenerateOptions(CallOptions, total=False):
     top_p: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    handover: str | None
 
 
 class LLMChat:
@@ -131,6 +133,7 @@ class LLMChat:
             top_p: sample from the likeliest tokens that together have this probability
             seed: makes sampling repeatable
             stop: a string, or several, before which the reply ends
+            handover: the id under which another engine hands over this prompt's prefill
         """
         return self._run(self._generation(perf_counter(), messages, **options))
 
@@ -158,16 +161,23 @@ class LLMChat:
 
         The keywords for decoding are accepted, so that one can stand in for the other, and have no effect.
         """
-        _, call_options = _split(options)
+        _, handover, call_options = _split(options)
         tokens = self._codec.encode_text(reply)
         # Tokenising the reply stands in for decoding, which comes after the first token.
         order = self._order(perf_counter(), messages, **call_options)
         self._codec.check_fits(len(order.prompt.tokens) + len(tokens), "the prompt and the reply are")
-        return self._run(self.engine._fetch(ReplayCall(order, reply, tokens)))
+        return self._run(self.engine._fetch(ReplayCall(order, reply, tokens), handover))
 
     def prefill(self, messages: Messages, **options: Unpack[CallOptions]) -> Prefill:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
         return self._run(self.engine._fetch(PrefillCall(self._order(perf_counter(), messages, **options))))
+
+    def hand_over(self, messages: Messages, req_id: str, **options: Unpack[CallOptions]) -> Report:
+        """Prefill as any call does, and leave the result for another engine's call with `handover=req_id`."""
+        call = self.engine._fetch(HandOverCall(self._order(perf_counter(), messages, **options)))
+        self.engine._hand_over(call, req_id)
+        assert call.report
+        return call.report
 
     def preload(
         self, texts: str | Iterable[str], salt: str | None = None, *, adapter: AdapterChoice | None = None
@@ -246,8 +256,8 @@ class LLMChat:
         return Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
-        sampling, call_options = _split(options)
-        return self.engine._fetch(self._decoding(self._order(started, messages, **call_options), sampling))
+        sampling, handover, call_options = _split(options)
+        return self.engine._fetch(self._decoding(self._order(started, messages, **call_options), sampling), handover)
 
     def _decoding(self, order: Order, sampling: Sampling, steering: Steering | None = None) -> GenerateCall:
         return GenerateCall(
@@ -266,10 +276,11 @@ class LLMChat:
             call.future.cancel()  # if the wait was interrupted
 
 
-def _split(options: Mapping[str, Any]) -> tuple[Sampling, dict[str, Any]]:
-    """The keywords for decoding, checked, and the others."""
+def _split(options: Mapping[str, Any]) -> tuple[Sampling, str | None, dict[str, Any]]:
+    """The keywords for decoding, checked; the hand-over's id; and the others."""
     others = dict(options)
-    return Sampling.of(**{name: others.pop(name, None) for name in Sampling.__annotations__}), others
+    handover = others.pop("handover", None)
+    return Sampling.of(**{name: others.pop(name, None) for name in Sampling.__annotations__}), handover, others
 
 
 def _read_config(config: object) -> KVCommConfig | None:

@@ -73,11 +73,15 @@ class KVCommConfig(Settings):
     The default is a quarter of the memory that is free on the model's devices when the engine starts.
     `store` keeps KV and learned state beyond the process: a folder, a Redis URL, a list of tiers, or a `KVStore`.
     `store_timeout` is the longest silence of the store, in seconds, that a call sits through.
+    `transfer` carries prefills between engines: a Redis URL, or a `LookupBuffer`. An entry is waited for, and kept, for
+    `transfer_timeout` seconds.
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
     store: Any = None
     store_timeout: float = DEFAULT_TIMEOUT
+    transfer: Any = None
+    transfer_timeout: float = 60
 
     @pydantic.field_validator("memory", mode="before")
     @classmethod
@@ -92,14 +96,23 @@ class KVCommConfig(Settings):
         read_locations(store)
         return tuple(map(str, store)) if isinstance(store, list | tuple) else str(store)
 
-    @pydantic.field_validator("store_timeout", mode="before")
+    @pydantic.field_validator("transfer", mode="before")
+    @classmethod
+    def _check_transfer(cls, transfer: Any) -> Any:
+        if transfer is None or hasattr(transfer, "drop_select"):
+            return transfer
+        if not isinstance(transfer, str) or read_locations(transfer)[0].kind != "redis":
+            raise ConfigError("expected a URL such as redis://localhost:6379, or a LookupBuffer")
+        return transfer
+
+    @pydantic.field_validator("store_timeout", "transfer_timeout", mode="before")
     @classmethod
     def _check_timeout(cls, seconds: Any) -> float:
         return read_timeout(seconds)
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         for name, value in super().__repr_args__():
-            if name == "store" and isinstance(value, str | tuple):
+            if name in ("store", "transfer") and isinstance(value, str | tuple):
                 value = redacted(value) if isinstance(value, str) else tuple(map(redacted, value))
             yield name, value
 

@@ -66,7 +66,9 @@ def test_kvcomm_run_takes_the_math_team_through_a_question(real, capsys):
     assert calls[2]["reused_tokens"] > calls[1]["reused_tokens"] > 40
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/policies.md", "docs/store.md", "docs/sweeps.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/policies.md", "docs/store.md", "docs/deploy.md", "docs/sweeps.md"]
+)
 def test_the_python_in_the_docs_runs(real, page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)

@@ -21,6 +21,7 @@ from kvcomm.hf.sampling import Sampler
 from kvcomm.hf.sequence import Sequence
 from kvcomm.hf.variants import Variant
 from kvcomm.kv.catalog import Fetched
+from kvcomm.kv.layout import KV
 from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -38,6 +39,12 @@ class Order:
     salt: str  # the scope: the caller's salt, with the variant's tag
     request: Request | str | None  # None: the call is its own request
     started: float  # on `perf_counter`, before tokenising
+
+
+@dataclass(frozen=True, eq=False)
+class Received:
+    buffer: KV  # filled but for the prompt's last token
+    report: Report  # the prefill side's
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Call(ABC, Generic[Result]):
         self.tokens: Tokens = np.pad(order.prompt.tokens, (0, reply_room))  # the reply is written after the prompt
         self.ttft = 0.0
         self.fetched = Fetched()
+        self.received: Received | None = None  # its prefill, if another engine did that
+        self.report: Report | None = None  # from its prefill on
 
     @property
     def room(self) -> int:

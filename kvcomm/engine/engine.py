@@ -16,17 +16,20 @@ from kvcomm.anchors.observation import Observation, Route
 from kvcomm.anchors.statefile import Reader
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
+from kvcomm.engine.handover import HandOverCall, Transfer
 from kvcomm.engine.learning import Learning, RouteStats
 from kvcomm.engine.memory import Memory, Usage
 from kvcomm.engine.request import Request, check_uid
 from kvcomm.engine.scope import scope
 from kvcomm.engine.storage import Storage
 from kvcomm.engine.worker import Worker
-from kvcomm.errors import ConfigError, ModelError
+from kvcomm.errors import ConfigError, InvalidRequest, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
-from kvcomm.hf.fingerprint import fingerprint, fingerprints_v1
+from kvcomm.hf.fingerprint import fingerprint, fingerprints_v1, model_id
+from kvcomm.hf.variants import is_portable
 from kvcomm.kv.layout import free_memory
+from kvcomm.transfer.buffer import check_id
 
 _Call = TypeVar("_Call", bound=Call[Any])
 
@@ -56,6 +59,7 @@ class KVCOMMEngine:
     _memory: Memory
     _learning: Learning
     _storage: Storage | None
+    _transfer: Transfer | None
     _worker: Worker
     _chats: weakref.WeakSet[Any]
     _stop: Callable[[], object]
@@ -151,6 +155,8 @@ class KVCOMMEngine:
         self._executor.variants.forget()
         if self._storage:
             self._storage.identify()
+        if self._transfer:
+            self._transfer.model_id = self._model_id()
 
     def close(self) -> None:
         """Cancel calls under way, finish writes and free the memory. A new chat on the model gets a new engine."""
@@ -181,6 +187,8 @@ class KVCOMMEngine:
         engine.config = config
         engine._executor = Executor(model)
         found = engine._executor.findings
+        if config.transfer is not None and not found.layout.layers:
+            raise ModelError("this model has a cache of its own kind, which can't be handed to another engine")
         engine._memory = Memory(free_memory(found.devices) // 4 if config.memory is None else int(config.memory))
         engine._learning = Learning(engine._memory)
         engine._storage = None
@@ -188,6 +196,7 @@ class KVCOMMEngine:
             engine._storage = Storage(config, engine._executor.variants, engine._memory, engine._learning)
         elif config.store is not None:
             warnings.warn("this model has a cache of its own kind, which no store can keep", stacklevel=4)
+        engine._transfer = None if config.transfer is None else Transfer(config, engine._model_id())
         engine._worker = Worker(engine._executor, engine._memory, engine._storage)
         if engine._storage:
             engine._storage.outbox.urgent = engine._worker.owes_first_token
@@ -228,12 +237,43 @@ class KVCOMMEngine:
             name = type(self._executor.variants.model).__name__
             raise ModelError(f"{what} moves KV, and that of {name} can't be moved: {obstacle}; use the prefix policy")
 
-    def _fetch(self, call: _Call) -> _Call:
-        """Read what the store has of a prompt. It runs on the caller's thread, so that no other call waits for it."""
-        if self._storage:
-            self._worker.check_usable()
+    def _model_id(self) -> str:
+        model = self._executor.variants.model
+        return (
+            self._storage.registration.id
+            if self._storage
+            else model_id(model, fingerprint(model, self._executor.layout))
+        )
+
+    def _fetch(self, call: _Call, handover: str | None = None, timeout: float | None = None) -> _Call:
+        """Take a hand-over, or else read the store. It runs on the caller's thread, so that no other call waits."""
+        self._worker.check_usable()
+        if handover is not None:
+            call.received = self._transfer_for(call, handover).receive(call, handover, timeout)
+        if self._storage and not call.received:
             call.fetched = self._storage.fetch(call)
         return call
+
+    def _hand_over(self, call: HandOverCall, req_id: str) -> None:
+        transfer = self._transfer_for(call, req_id)
+        try:
+            self._submit(call)
+            call.settled.wait()
+            if call.buffer:
+                transfer.send(call, req_id)
+            if call.order.request is not None or not call.buffer:  # a request mustn't commit before it is staged
+                call.future.result()
+        except BaseException:
+            call.future.cancel()
+            raise
+
+    def _transfer_for(self, call: Call[Any], req_id: str) -> Transfer:
+        check_id(req_id)
+        if not self._transfer:
+            raise ConfigError("a hand-over needs the engine's `transfer` setting")
+        if not is_portable(call.order.variant.tag):
+            raise InvalidRequest("adapters were unloaded, so another engine can't know these weights; call reset()")
+        return self._transfer
 
     def _submit(self, call: Call[Any]) -> None:
         request = call.order.request

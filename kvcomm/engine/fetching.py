@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from kvcomm.engine.errand import Errand
 from kvcomm.engine.staging import segment_bytes
+from kvcomm.errand import Errand
 from kvcomm.kv.arriving import Arriving, Lost
 from kvcomm.kv.catalog import MIN_RUN, Fetched, Listing, Matches
 from kvcomm.kv.layout import KV, KVLayout, LayerKV, uninitialised

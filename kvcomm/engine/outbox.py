@@ -60,11 +60,11 @@ class Outbox:
                     self._writes.remove(write)
             self._changed.notify_all()
 
-    def flush(self) -> None:
+    def flush(self, routine: bool = True) -> None:
         """Wait for the committed writes, and then for the routine."""
         if threading.current_thread() is self._thread:
             return
-        last = Write(lambda _: self._routine())
+        last = Write(lambda _: self._routine() if routine else None)
         with self._changed:
             self._flushing, self._progress = self._flushing + 1, monotonic()
             self.add(last)

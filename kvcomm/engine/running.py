@@ -12,6 +12,7 @@ from kvcomm.anchors.knowledge import Update
 from kvcomm.engine.audit import Audit
 from kvcomm.engine.call import Call, Timing
 from kvcomm.engine.fetching import is_complete
+from kvcomm.engine.handover import resume
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.planning import Planner, Served
@@ -21,7 +22,7 @@ from kvcomm.engine.staging import Finished, cut, fates_of, snapshots
 from kvcomm.engine.storage import Storage
 from kvcomm.hf.executor import Executor
 from kvcomm.kv.arriving import Lost
-from kvcomm.kv.catalog import Fetched, Listing
+from kvcomm.kv.catalog import Fetched, Listing, Matches
 from kvcomm.kv.segment import Match
 from kvcomm.policies.base import Plan
 from kvcomm.prompt.tokens import Tokens
@@ -36,8 +37,9 @@ class Running:
         self.call, self._request, self._executor, self._memory, self._storage = call, request, executor, memory, storage
         self._staged: list[Listing] = []  # for the store
         fetched, call.fetched = call.fetched, Fetched()
+        self._handed, self._matches = call.received is not None, Matches((), ())
         try:
-            served = self._serve(fetched)
+            served = resume(executor, call, call.received) if call.received else self._serve(fetched)
         except Lost:
             served = self._serve(Fetched([each for each in fetched.listings if is_complete(each.segment)]))
         used = {match._segment for match in self._matches.others}
@@ -46,6 +48,7 @@ class Running:
                 memory.adopt(listing)
         self._plan, self._approximate = served.plan, served.schedule.first_approximate
         self.report, self.sequence, self.first_logits = served.schedule.report, served.sequence, served.logits
+        call.report, call.received = self.report, None
         self._computed, self._shared = served.schedule.computed, False
 
     @property
@@ -116,8 +119,10 @@ class Running:
             return
         tokens = call.tokens[: self.sequence.length].copy()
         plan, buffer = self._plan, self.sequence.buffer
-        fates = fates_of(len(tokens), self._matches, self._computed) if call.replies else None
-        finished = Finished(order.prompt, order.salt, self._matches, tokens, buffer, self._approximate, fates)
+        fates = fates_of(len(tokens), self._matches, self._computed) if call.replies and not self._handed else None
+        finished = Finished(
+            order.prompt, order.salt, self._matches, tokens, buffer, self._approximate, fates, self._handed
+        )
         learned = plan._learn(buffer) if plan._learn and self._approximate is None else ()
         prefix = self._stage_cuts(finished, chain(plan._updates, learned))
         if self._storage:
@@ -156,6 +161,8 @@ class Running:
                 end = piece.end
         others = self._matches.others
         new = (each for each in self._staged if not any(m.start <= each.segment.start < m.end for m in others))
+        if self._handed:  # the prefill side has stored the prompt's texts, cut where it matched them
+            new = (each for each in self._staged if each.segment.origin == "reply")
         runs = (match._segment for match in others if match.kind == "run" and is_complete(match._segment))
         passages = [*new, *(Listing(segment, segment.tokens) for segment in runs)]
         layout = self.sequence.layout

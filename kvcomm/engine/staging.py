@@ -26,6 +26,7 @@ class Finished:
     buffer: KV
     first_approximate: int | None
     fates: Tokens | None = None  # if it replied, and so may be continued: each token's `Fate`
+    handed: bool = False  # another engine prefilled it, and knows what was new in the prompt
 
 
 def segment_bytes(layout: KVLayout, tokens: int) -> int:
@@ -78,6 +79,8 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
     literals = {(part.start, part.end): part.slot for part in call.prompt.parts if part.kind == "literal"}
 
     def is_new(piece: tuple[int, int]) -> bool:
+        if call.handed:
+            return piece[0] >= prompt_length
         return not any(match.start <= piece[0] < match.end for match in call.matches.others)
 
     # Later tokens first: without its beginning, the rest of a prefix can't be reached.

@@ -6,7 +6,6 @@ from typing import Any
 
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
-from kvcomm.engine.errand import Errand
 from kvcomm.engine.fetching import Fetch
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
@@ -14,6 +13,7 @@ from kvcomm.engine.outbox import LONGEST_SILENCE, Outbox, Write
 from kvcomm.engine.request import Request
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.engine.shards import Shards
+from kvcomm.errand import Errand
 from kvcomm.hf.fingerprint import fingerprint, model_id
 from kvcomm.hf.variants import Variants, is_portable
 from kvcomm.kv.catalog import Fetched, Listing

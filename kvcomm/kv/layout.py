@@ -115,6 +115,14 @@ def uninitialised(count: int, device: torch.device, dtype: torch.dtype) -> Tenso
     return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
 
 
+def copy_quietly(target: Tensor, source: Tensor) -> None:
+    """On the host, through NumPy. Torch would start a second team of threads, which slows the pass beside it."""
+    if all(each.is_cpu and each.numel() and each.stride(-1) == 1 for each in (target, source)):
+        np.copyto(target.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
+    else:
+        target.copy_(source)
+
+
 def free_memory(devices: Iterable[torch.device]) -> int:
     """The bytes that are free on `devices`. Any but a CUDA device is taken to share the host's memory."""
     cuda = [device for device in devices if device.type == "cuda"]

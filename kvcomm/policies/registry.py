@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -39,6 +39,11 @@ def read_policy(text: str) -> dict[str, Any]:
         raise ConfigError(f"write a policy's settings as in learned:max_kl=0.01; got {wrong[0]!r:.60}")
     pairs = (setting.split("=", 1) for setting in settings)
     return fold_keys([("name", name), *((key.replace("-", "_"), value) for key, value in pairs)])
+
+
+def spec_of(policy: Policy) -> dict[str, Any]:
+    """One of ours as a mapping for `resolve_policy`."""
+    return {"name": policy.name, **(asdict(policy) if is_dataclass(policy) else {})}
 
 
 def resolve_policy(spec: PolicySpec) -> Policy:

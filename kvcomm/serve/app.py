@@ -6,17 +6,15 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
-from starlette.exceptions import HTTPException
 
 from kvcomm.chat import LLMChat
-from kvcomm.errors import KVCommError
 from kvcomm.serve.access import Access
 from kvcomm.serve.body import read_json
 from kvcomm.serve.cache_routes import cache_routes
 from kvcomm.serve.completion import Completion
-from kvcomm.serve.errors import Refusal
+from kvcomm.serve.errors import Refusal, refuse_in_openai_shape
 from kvcomm.serve.metrics import CountResponses, Metrics
+from kvcomm.serve.roles import HANDOVER_HEADER, Prefillers, Prefilling
 from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.service import Caller, Service
 from kvcomm.serve.settings import ANY_MODEL, ServerSettings
@@ -29,22 +27,29 @@ def create_app(llm: LLMChat, settings: ServerSettings) -> FastAPI:
     metrics, created = Metrics(service), int(time.time())
     app.add_middleware(CountResponses, metrics)
     app.include_router(cache_routes(llm, access, settings.names))
-    for kind in (Refusal, KVCommError, ValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refuse)
+    refuse_in_openai_shape(app)
+    prefillers = Prefillers(service, metrics) if settings.prefill_urls else None
 
     def described(name: str) -> dict[str, Any]:
         length = llm.engine._executor.context_length
         return {"id": name, "object": "model", "created": created, "owned_by": "kvcomm", "max_model_len": length}
 
-    @app.post("/v1/chat/completions")
-    async def complete(request: Request) -> Response:
+    async def checked(request: Request) -> tuple[ChatBody, Caller]:
         tenant = access.tenant(request)
         body = ChatBody.model_validate(await read_json(request))
         service.check_model(body.model)
-        caller = Caller(
-            tenant, _header(request, "X-KVComm-Agent"), _header(request, "X-KVComm-Request"), perf_counter()
-        )
-        return Completion(service, metrics, body, caller)
+        agent, name = (_header(request, f"X-KVComm-{each}") for each in ("Agent", "Request"))
+        return body, Caller(tenant, agent, name, perf_counter(), request.headers.get("authorization"))
+
+    @app.post("/v1/chat/completions")
+    async def complete(request: Request) -> Response:
+        return Completion(service, metrics, prefillers, *await checked(request))
+
+    if settings.prefills:
+
+        @app.post("/v1/prefill")
+        async def prefill(request: Request) -> Response:
+            return Prefilling(service, metrics, *await checked(request), _header(request, HANDOVER_HEADER) or "")
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:
@@ -68,10 +73,6 @@ def create_app(llm: LLMChat, settings: ServerSettings) -> FastAPI:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    return Refusal.of(error).response()
 
 
 def _header(request: Request, name: str) -> str | None:

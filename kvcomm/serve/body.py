@@ -12,7 +12,10 @@ DEEPEST = 32
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    """A field that is null counts as absent, and an empty body as an empty object."""
+    return parse_json(await read_body(request))
+
+
+async def read_body(request: Request) -> bytes:
     too_large = Refusal(f"the body is larger than {LARGEST_BODY:,} bytes", status=413, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
         raise too_large
@@ -24,6 +27,11 @@ async def read_json(request: Request) -> dict[str, Any]:
                 raise too_large
     except ClientDisconnect:
         raise Refusal("the client left before its body ended") from None
+    return bytes(data)
+
+
+def parse_json(data: bytes) -> dict[str, Any]:
+    """A field that is null counts as absent, and an empty body as an empty object."""
     try:
         body = from_json(data.removeprefix(b"\xef\xbb\xbf") or b"{}", allow_inf_nan=False)
     except ValueError as error:

@@ -7,13 +7,15 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from uuid import uuid4
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from kvcomm.engine.results import Reply
+from kvcomm.serve.attended import Attended
 from kvcomm.serve.choices import Choice, Json
 from kvcomm.serve.errors import Refusal
 from kvcomm.serve.metrics import Metrics
+from kvcomm.serve.roles import Prefillers
 from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.service import Caller, Service
 
@@ -27,36 +29,33 @@ _Piece = tuple[str, int]  # some text, and how many tokens had been chosen
 _Events = asyncio.Queue[tuple[int, _Piece | None]]  # by a choice's index; None says that its call has ended
 
 
-class Completion(Response):
-    """It listens for its client's leaving from the start, also while its calls wait, and cancels them then.
+class Completion(Attended):
+    """A stream's status waits for the first token, so that an error before that is an HTTP error."""
 
-    A stream's status waits for the first token, so that an error before that is an HTTP error.
-    """
-
-    def __init__(self, service: Service, metrics: Metrics, body: ChatBody, caller: Caller) -> None:
+    def __init__(
+        self, service: Service, metrics: Metrics, prefillers: Prefillers | None, body: ChatBody, caller: Caller
+    ) -> None:
         super().__init__()
+        self._prefillers = prefillers
         self._service, self._metrics, self._body, self._caller = service, metrics, body, caller
         self._head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": service.settings.names[0]}
         self._events: _Events = asyncio.Queue()
         self._pieces: dict[int, list[_Piece]] = {}
         self._replies: dict[int, Reply] = {}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer, leaving = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(_left(receive))
-        try:
-            await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            if answer.cancel():
-                self._metrics.cancelled.inc()
-            with suppress(asyncio.CancelledError):
-                await answer
+    def _abandoned(self) -> None:
+        self._metrics.cancelled.inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         streaming = False
         try:
             with self._service.admitted(self._body, self._caller) as request:
                 choices = await asyncio.to_thread(self._service.prepare, self._body, self._caller, request)
+                # The other choices find the exact part of the first one's prompt in their request.
+                if self._prefillers:
+                    await self._prefillers.fill(choices[0].call, self._body, self._caller)
+                elif (engine := self._service.llm.engine)._storage:
+                    await asyncio.to_thread(engine._fetch, choices[0].call)
                 with self._submitted(choices):
                     async for chunk in self._chunks(choices):
                         if not streaming:
@@ -144,11 +143,6 @@ def _connect(choice: Choice, events: _Events, kept: list[_Piece] | None) -> None
     take = deliver if kept is None else kept.append
     choice.call.on_text = lambda text: take((text, len(scores)))
     choice.call.future.add_done_callback(lambda _: deliver(None))
-
-
-async def _left(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _event(data: Json) -> bytes:

@@ -5,7 +5,9 @@ from typing import Any
 
 from loguru import logger
 from pydantic import ValidationError
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from kvcomm.errors import Cancelled, ContextLengthExceeded, KVCommError, Unavailable
@@ -39,12 +41,24 @@ class Refusal(Exception):
         )
         return cls(f"the server failed with {type(error).__name__}; its log says where", status=500)
 
+    @classmethod
+    def busy(cls, calls: int) -> "Refusal":
+        return cls(f"the server has {calls} calls under way; try again", status=429, code="rate_limit_exceeded")
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def refuse_in_openai_shape(app: Starlette) -> None:
+    async def refuse(_: Request, error: Exception) -> JSONResponse:
+        return Refusal.of(error).response()
+
+    for kind in (Refusal, KVCommError, ValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
 
 
 def _of_field(error: ValidationError) -> Refusal:

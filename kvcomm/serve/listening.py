@@ -2,14 +2,23 @@
 
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import uvicorn
+from loguru import logger
 
 from kvcomm.errors import ConfigError
 
 _KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that none is closed under a new call
+
+
+def log_to_stderr() -> None:
+    """Without `diagnose`, a traceback shows no variables, which may hold prompts."""
+    logger.remove()
+    logger.add(sys.stderr, level="INFO", format="{time:YYYY-MM-DD HH:mm:ss} {level} {message}", diagnose=False)
+    logger.enable("kvcomm")
 
 
 def take_port(host: str, port: int) -> socket.socket:

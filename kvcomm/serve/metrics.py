@@ -1,10 +1,12 @@
 """Prometheus metrics. No label holds anything that a client wrote."""
 
+import os
 from collections.abc import Iterator
 from math import nan
+from socket import gethostname
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,6 +24,8 @@ class Metrics:
         self._tokens = Counter("tokens", "Of finished calls, by kind.", ["kind"], **options)
         self.responses = Counter("responses", "By HTTP status.", ["status"], **options)
         self.cancelled = Counter("cancelled", "Completions whose client left.", **options)
+        self.handovers = Counter("handovers", "Sent; or received, or else computed here.", ["outcome"], **options)
+        Info("instance", "Which process this is.", **options).info({"replica": f"{gethostname()}:{os.getpid()}"})
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
@@ -49,6 +53,7 @@ class Metrics:
         yield GaugeMetricFamily(
             "kvcomm_queue_limit", "Calls past which a new one gets 429.", self._service.settings.max_calls
         )
+        yield GaugeMetricFamily("kvcomm_calls_under_way", "Those that count towards it.", self._service.calls)
         yield _gauge("tier_bytes", "Held.", "tier", {tier["name"]: tier["bytes"] for tier in tiers})
         yield _gauge("tier_cap_bytes", "The most that is held.", "tier", {tier["name"]: tier["cap"] for tier in tiers})
         yield _gauge(

@@ -154,6 +154,10 @@ class ChatBody(Body):
         return self
 
     @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return self.tools if self.tool_choice == "auto" else []
+
+    @property
     def steering(self) -> Steering:
         return Steering(
             self.presence_penalty,

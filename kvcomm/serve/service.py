@@ -3,8 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
 
@@ -12,11 +12,12 @@ from loguru import logger
 
 from kvcomm.chat import LLMChat
 from kvcomm.config import fold_keys
+from kvcomm.engine.call import Order
 from kvcomm.engine.request import Request
 from kvcomm.errors import ConfigError
 from kvcomm.hf.sampling import Sampling
 from kvcomm.policies.base import Policy
-from kvcomm.policies.registry import read_policy, resolve_policy
+from kvcomm.policies.registry import read_policy, resolve_policy, spec_of
 from kvcomm.serve.access import salt_of
 from kvcomm.serve.choices import Choice
 from kvcomm.serve.errors import Refusal
@@ -31,10 +32,11 @@ class Caller:
     agent: str | None
     request: str | None
     started: float  # on `perf_counter`
+    authorization: str | None = field(repr=False)
 
 
 class Service:
-    """`prepare` runs on any thread, and all else on the event loop's."""
+    """`order` and `prepare` run on any thread, and all else on the event loop's."""
 
     def __init__(self, llm: LLMChat, settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
@@ -51,45 +53,49 @@ class Service:
             raise Refusal(message, "model", status=404, code="model_not_found")
 
     @contextmanager
+    def placed(self, calls: int) -> Iterator[None]:
+        if calls > self.settings.max_calls:
+            raise Refusal(f"n is above this server's limit of {self.settings.max_calls} calls at once", "n")
+        if self.calls + calls > self.settings.max_calls:
+            raise Refusal.busy(self.calls)
+        self.calls += calls
+        try:
+            yield
+        finally:
+            self.calls -= calls
+
+    @contextmanager
     def admitted(self, body: ChatBody, caller: Caller) -> Iterator[Request | None]:
         """A place in the queue for each choice, and the request that they belong to."""
-        if body.n > self.settings.max_calls:
-            raise Refusal(f"n is above this server's limit of {self.settings.max_calls} calls at once", "n")
-        if self.calls + body.n > self.settings.max_calls:
-            raise Refusal(
-                f"the server has {self.calls} calls under way; try again", status=429, code="rate_limit_exceeded"
-            )
-        self.calls += body.n
-        try:
-            with ExitStack() as stack:
-                name = caller.request or (uuid4() if body.n > 1 else None)
-                yield stack.enter_context(self._joined((caller.tenant, name))) if name else None
-        finally:
-            self.calls -= body.n
+        name = caller.request or (uuid4() if body.n > 1 else None)
+        with self.placed(body.n), self._joined((caller.tenant, name)) if name else nullcontext() as request:
+            yield request
 
-    def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> list[Choice]:
-        """Tokenise, and read from the store. Nothing is submitted yet."""
-        llm, tools = self.llm, body.tools if body.tool_choice == "auto" else []
-        if tools and not self._syntax:
+    def order(self, body: ChatBody, caller: Caller, request: Request | None) -> Order:
+        if body.offered_tools and not self._syntax:
             raise Refusal(
                 "this model's chat template has no tool calls that kvcomm can read",
                 "tools",
                 code="unsupported_parameter",
             )
-        if any(token >= llm._codec.backend.get_vocab_size() for token in body.steering.logit_bias):
-            raise Refusal("logit_bias has an id that is no token of this model", "logit_bias")
         if self.settings.log_prompts:
             logger.info("prompt: {}", json.dumps(body.messages))
-        order = llm._order(
+        return self.llm._order(
             caller.started,
             body.messages,
             agent=caller.agent,
             request=request,
             policy=self._policy(body),
             salt=salt_of(caller.tenant, body.cache_salt),
-            tools=tools or None,
+            tools=body.offered_tools or None,
             chat_template_kwargs=body.chat_template_kwargs,
         )
+
+    def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> list[Choice]:
+        """Tokenise, and make a call for each choice. Nothing is submitted yet."""
+        llm, tools, order = self.llm, body.offered_tools, self.order(body, caller, request)
+        if any(token >= llm._codec.backend.get_vocab_size() for token in body.steering.logit_bias):
+            raise Refusal("logit_bias has an id that is no token of this model", "logit_bias")
         limits = (
             body.max_tokens,
             body.max_completion_tokens,
@@ -108,7 +114,6 @@ class Service:
             )
             most_tools = None if body.parallel_tool_calls else 1
             choices.append(Choice(index, call, llm._codec.backend, body.logprobs, reader, most_tools))
-        llm.engine._fetch(choices[0].call)  # the others find the exact part of its prompt in their request
         return choices
 
     def _policy(self, body: ChatBody) -> Policy | None:
@@ -116,8 +121,7 @@ class Service:
             return None
         spec: Any = read_policy(body.policy) if isinstance(body.policy, str) else body.policy
         if spec is None:  # the server's own, with another budget
-            own = self.llm.policy
-            spec = {"name": own.name, **(asdict(own) if is_dataclass(own) else {})}
+            spec = spec_of(self.llm.policy)
         if not isinstance(spec, dict):
             raise Refusal('policy must be a name, or an object such as {"name": "epic", "tokens": 8}', "policy")
         try:

@@ -1,7 +1,11 @@
 """A server's settings. They import nothing heavy, so that a mistake is reported before the model loads."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from pydantic import Field
+
+from kvcomm.config import KVCommConfig, Settings
 from kvcomm.errors import ConfigError
 
 ANY_MODEL = "*"
@@ -15,6 +19,8 @@ class ServerSettings:
     max_calls: int = 64  # waiting and running together
     max_new_tokens: int | None = None  # the most that any call gets; without it, what the context has room for
     log_prompts: bool = False
+    prefills: bool = False  # for decode sides
+    prefill_urls: tuple[str, ...] = ()  # if it is a decode side
 
     def __post_init__(self) -> None:
         for key in (*self.api_keys, *self.admin_keys):
@@ -22,3 +28,21 @@ class ServerSettings:
                 raise ConfigError("an API key must be printable ASCII without spaces, and not empty")
         if set(self.api_keys) & set(self.admin_keys):
             raise ConfigError("one key is both an API key and an admin key")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a process needs to serve a model."""
+
+    model: str
+    loading: dict[str, Any]  # for `LLMChat`
+    config: KVCommConfig
+    settings: ServerSettings
+    grace: int
+
+
+class ClusterConfig(Settings):
+    """configs/serve/ray.yaml describes it."""
+
+    address: str | None = None
+    deployment: dict[str, Any] = Field(default_factory=dict)

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.kv.layout import KV, KVLayout, LayerKV, LayerLayout, uninitialised
+from kvcomm.kv.layout import KV, KVLayout, LayerKV, LayerLayout, copy_quietly, uninitialised
 from kvcomm.kv.segment import Match
 
 _SLAB_TOKENS, _SLAB_BYTES = 1024, 2 << 20
@@ -53,7 +52,7 @@ def pack(layout: KVLayout, block: Block, sources: Iterable[Match]) -> Tensor:
             start, end = max(source.start, block.start), min(source.end, block.end)
             kv = source._segment.kv.read(layer, source._offset + start - source.start, end - start)
             for view, tensor in zip(views, kv, strict=True):
-                _copy(view.narrow(2, start - block.start, end - start), tensor)
+                copy_quietly(view.narrow(2, start - block.start, end - start), tensor)
     return value
 
 
@@ -64,7 +63,7 @@ def unpack(layout: KVLayout, block: Block, value: Tensor | None, target: KV, pos
     start, end = max(positions.start, block.start), min(positions.stop, block.end)
     for layer, views in _views(layout, block, value):
         for view, tensor in zip(views, target.read(layer, start - positions.start, end - start), strict=True):
-            _copy(tensor, view.narrow(2, start - block.start, end - start))
+            copy_quietly(tensor, view.narrow(2, start - block.start, end - start))
     return True
 
 
@@ -80,14 +79,6 @@ def layer_views(layer: LayerLayout, rows: Tensor) -> LayerKV:
         for part, tensor in zip(parts, layer.tensors, strict=True)
     )
     return LayerKV(*views)
-
-
-def _copy(target: Tensor, source: Tensor) -> None:
-    """On the host, through NumPy. Torch would start a second team of threads, which slows the pass beside it."""
-    if target.is_cpu and source.is_cpu:
-        np.copyto(target.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
-    else:
-        target.copy_(source)
 
 
 def _views(layout: KVLayout, block: Block, value: Tensor) -> Iterator[tuple[int, LayerKV]]:

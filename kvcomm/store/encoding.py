@@ -34,7 +34,7 @@ DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 Blob = list[memoryview]
 """An encoded value, in pieces that point into the tensor."""
@@ -71,7 +71,7 @@ def decode(key: str, file: Readable, target: Tensor | None = None) -> Tensor | N
     start = data_offset(file.read(LENGTH_BYTES))
     try:
         header = json.loads(file.read(start - LENGTH_BYTES))
-        dtype, shape = _BY_NAME[header["value"]["dtype"]], header["value"]["shape"]
+        dtype, shape = BY_NAME[header["value"]["dtype"]], header["value"]["shape"]
         wanted = header["__metadata__"]["checksum"]
         if prod(shape) * dtype.itemsize != size - start:
             raise Damaged("its size is wrong")

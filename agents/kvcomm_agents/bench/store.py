@@ -14,6 +14,7 @@ from typing import Any
 
 from kvcomm import KVCommError, LLMChat, Template
 from kvcomm.engine.call import PrefillCall
+from kvcomm.engine.handover import HandOverCall
 from kvcomm.engine.results import Reply
 from kvcomm.hf.loading import resolve_placement
 from kvcomm.hf.random_model import RandomSource
@@ -167,6 +168,30 @@ class StoreBench:
                     llm.engine.discard_request(request)
         yield from ((f"first token, {name}", median(found), "s") for name, found in times.items())
 
+    def handover(self) -> Figures:
+        """A prefill in this process, and its reply in another, through Redis. Nothing is stored or reused."""
+        if not self.redis:
+            return
+        config, runs = {"transfer": self.redis}, []
+        with self._chat(config=config, policy="prefix") as llm, ProcessPoolExecutor(1, get_context("spawn")) as other:
+            passages = Passages(read_prose(None), llm._codec)
+            other.submit(_decode, self.loading, config, None).result()
+            for _ in range(self.repeats):
+                messages = [{"role": "user", "content": passages.take(self.tokens)}]
+                alone = llm.generate(messages, max_new_tokens=_REPLY_TOKENS, policy="dense")
+                llm.engine.reset()
+                started, call = perf_counter(), HandOverCall(llm._order(perf_counter(), messages))
+                llm.engine._hand_over(call, "bench")  # as `hand_over` does, which doesn't tell when its prefill ended
+                reply = other.submit(_decode, self.loading, config, messages).result()
+                cost = perf_counter() - started - (reply.elapsed - reply.ttft) - reply.deferred - call.ttft
+                runs.append((call.ttft, cost, reply.token_ids == alone.token_ids and reply.report == call.report))
+            nbytes = llm.engine._executor.layout.bytes_per_token * self.tokens
+        yield "prefill", median(prefill for prefill, _, _ in runs), "s"
+        yield "from its end to the other's first token", (cost := median(cost for _, cost, _ in runs)), "s"
+        yield "that, of the prefill", 100 * median(cost / prefill for prefill, cost, _ in runs), "%"
+        yield "into Redis and out again", 16 * nbytes / cost / 1e9, "Gbit/s"
+        yield "same tokens", 100 * sum(same for _, _, same in runs) / len(runs), "%"
+
     def _chat(self, **options: Any) -> LLMChat:
         return open_chat(*self.loading, **options)
 
@@ -185,6 +210,12 @@ def _after_restart(loading: Loading, store: str, messages: list[dict[str, str]])
             for policy in (None, "dense")
         )
     return stored, dense
+
+
+def _decode(loading: Loading, config: dict[str, str], messages: list[dict[str, str]] | None) -> Any:
+    """The first use only loads the model, which later chats then share."""
+    llm = open_chat(*loading, config=config, policy="prefix")
+    return messages and llm.generate(messages, handover="bench", max_new_tokens=_REPLY_TOKENS)
 
 
 def _first_tokens(llm: LLMChat, turns: list[Turn]) -> list[float]:

@@ -3,8 +3,8 @@
 import asyncio
 import random
 import re
-from contextlib import ExitStack
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +35,10 @@ def clients(
     served_name: Annotated[str | None, Option(help="That server's name for the model. Default: --model.")] = None,
     api_key: Annotated[str | None, Option(help="For that server.")] = None,
     text: Annotated[Path | None, Option(help="A file of prose. Default: Python's language reference.")] = None,
+    replicas: Annotated[
+        str | None,
+        Option(help="Start each server on a local Ray, with each of these counts of one-core replicas: 1,2."),
+    ] = None,
     memory: options.Memory = None,
     as_json: options.Json = False,
     model: options.Model = None,
@@ -43,15 +47,14 @@ def clients(
 ) -> None:
     """Latency and throughput of a server under concurrent teams."""
     options.require_extra("serve", "httpx", "prometheus_client")
-    if not re.fullmatch(r"\s*[1-9]\d{0,3}(\s*,\s*[1-9]\d{0,3})*\s*", teams):
-        raise ConfigError(f"--teams takes counts from 1 up, as in 1,8; got {teams!r:.40}")
+    team_counts, replica_counts = _counts("--teams", teams), _counts("--replicas", replicas) if replicas else [0]
     name, loading = (
         options.DEFAULT_MODEL if model is None else model,
         options.given(memory=memory, dtype=dtype, device_map=device_map),
     )
-    if url and (policy or loading):
+    if url and (policy or loading or replicas):
         raise ConfigError(
-            "--policy, --memory, --dtype and --device-map are for a server that is started here, not --url"
+            "--policy, --replicas, --memory, --dtype and --device-map are for a server that is started here, not --url"
         )
     servers = [url.rstrip("/")] if url else list(read_policies(policy or ["prefix,learned"], {}))
 
@@ -88,7 +91,7 @@ def clients(
             base, served_name or name, api_key, sizes, [passages.take(system_tokens) for _ in range(agents)], new_input
         )
         asyncio.run(replace(team, sizes=replace(sizes, requests=warm_up)).run(1))
-        for count in map(int, teams.split(",")):
+        for count in team_counts:
             note(f"measuring {server}, {count} at once")
             row = {
                 "server": server,
@@ -98,6 +101,15 @@ def clients(
             show_json({"kind": "serve", "model": name, **asdict(sizes), **row}) if as_json else show_figures(row)
 
     flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in {"model": name, **loading}.items()]
-    for server in servers:
-        with ExitStack() as stack:
-            measure(server, server if url else stack.enter_context(started_server([*flags, f"--policy={server}"]))[0])
+    if url:
+        measure(servers[0], servers[0])
+    for server, count in product([] if url else servers, replica_counts):
+        on_ray = [f"--replicas={count}", "--replica-cpus=1"] if count else []
+        with started_server([*flags, f"--policy={server}", *on_ray]) as (base, _):
+            measure(f"{server}, {count} of one core" if count else server, base)
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[1-9]\d{0,3}(\s*,\s*[1-9]\d{0,3})*\s*", text):
+        raise ConfigError(f"{flag} takes counts from 1 up, as in 1,2; got {text!r:.40}")
+    return list(map(int, text.split(",")))

@@ -3,20 +3,23 @@
 import ipaddress
 import os
 import re
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
 
-from loguru import logger
 from typer import Option
 
 from kvcomm import ConfigError, KVCommConfig
-from kvcomm.serve.settings import ServerSettings
+from kvcomm.locations import redacted
+from kvcomm.serve.settings import Blueprint, ClusterConfig, ServerSettings
 from kvcomm_agents.commands import options
 from kvcomm_agents.policies import chosen_policy
 from kvcomm_agents.terminal import note
 
-_ACCESS = "Access"
+_ACCESS, _SPLIT, _RAY = "Access", "Prefill apart from decode", "Replicas"
 
 
 def serve(
@@ -50,6 +53,25 @@ def serve(
         Option(envvar="KVCOMM_ADMIN_KEYS", help="One that also controls the cache.", rich_help_panel=_ACCESS),
     ] = None,
     log_prompts: Annotated[bool, Option("--log-prompts", help="Write every call's messages to the log.")] = False,
+    role: Annotated[
+        str | None, Option(help="prefill or decode. Default: both, in one.", rich_help_panel=_SPLIT)
+    ] = None,
+    transfer: Annotated[
+        str | None, Option(help="The Redis that carries prefills; also the default --store.", rich_help_panel=_SPLIT)
+    ] = None,
+    prefill_url: Annotated[
+        list[str] | None,
+        Option(help="For decode: a prefill side, as in http://host:8001/v1. Repeat it.", rich_help_panel=_SPLIT),
+    ] = None,
+    replicas: Annotated[
+        int | None, Option(min=1, help="Serve this many copies on Ray Serve.", rich_help_panel=_RAY)
+    ] = None,
+    replica_cpus: Annotated[
+        int | None, Option(min=1, help="Cores for each. Default: an equal share.", rich_help_panel=_RAY)
+    ] = None,
+    ray_config: Annotated[
+        Path | None, Option(help="A YAML file with a cluster's address and deployment options.", rich_help_panel=_RAY)
+    ] = None,
     revision: options.Revision = None,
     dtype: options.Dtype = None,
     device_map: options.DeviceMap = None,
@@ -65,34 +87,93 @@ def serve(
         max_calls=max_calls,
         max_new_tokens=max_new_tokens,
         log_prompts=log_prompts,
+        prefills=_checked_role(role, prefill_url) == "prefill",
+        prefill_urls=tuple(url.rstrip("/") for url in prefill_url or ()),
     )
-    engine = options.engine_config(KVCommConfig.from_yaml(config) if config else None, memory, store)
+    engine = options.engine_config(KVCommConfig.from_yaml(config) if config else None, memory, store) or KVCommConfig()
+    if transfer := transfer or engine.transfer:  # replies' KV reaches the prefill side through the store
+        engine = KVCommConfig(**{**dict(engine), "transfer": transfer, "store": engine.store or transfer})
+    if bool(role) != bool(transfer):
+        raise ConfigError("--role and --transfer go together")
     if state and not os.path.isdir(state.parent):
         raise ConfigError(f"--state must be in a folder that exists; got {state}")
+    cluster = _cluster(
+        replicas, replica_cpus, ray_config, engine, {"--state": state, "--role prefill": settings.prefills}
+    )
 
-    from kvcomm.serve.listening import serve, take_port, url_of
+    from kvcomm.serve.listening import log_to_stderr, serve, take_port, url_of
 
     with take_port(host, port) as listener:
-        from kvcomm.serve.app import create_app
-
         chosen = chosen_policy(None, policy, options.given(max_kl=max_kl))
         if not (
             settings.api_keys or settings.admin_keys or ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         ):
             note("kvcomm: without --api-key, all who can reach this address share one cache, and control it")
-        logger.remove()
-        logger.add(sys.stderr, level="INFO", format="{time:YYYY-MM-DD HH:mm:ss} {level} {message}", diagnose=False)
-        logger.enable("kvcomm")
-        with options.open_chat(
-            name, revision, dtype, device_map, trust_remote_code, config=engine, policy=chosen
-        ) as llm:
-            if state and os.path.exists(state):
-                llm.engine.load(state)
-            serve(create_app(llm, settings), listener, grace, lambda: note(f"serving {name} at {url_of(listener)}"))
-            if state or (engine and engine.store):
-                llm.engine._worker.drain(timeout=grace)
-            if state:
-                llm.engine._save(state)
+        log_to_stderr()
+        loading = {
+            "revision": revision,
+            "dtype": dtype,
+            "device_map": device_map,
+            "trust_remote_code": trust_remote_code,
+        }
+        blueprint = Blueprint(name, {**loading, "policy": chosen}, engine, settings, grace)
+        with _on_ray(blueprint, cluster, replicas, replica_cpus) if cluster else _alone(blueprint, state) as app:
+            serve(app, listener, grace, lambda: note(f"serving {name} at {url_of(listener)}"))
+
+
+@contextmanager
+def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
+    from kvcomm.serve.app import create_app
+
+    with options.open_chat(blueprint.model, config=blueprint.config, **blueprint.loading) as llm:
+        if state and os.path.exists(state):
+            llm.engine.load(state)
+        yield create_app(llm, blueprint.settings)
+        if state or blueprint.config.store:
+            llm.engine._worker.drain(timeout=blueprint.grace)
+        if state:
+            llm.engine._save(state)
+
+
+@contextmanager
+def _on_ray(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None, cpus: int | None) -> Iterator[Any]:
+    from kvcomm.hf.loading import ModelSource
+    from kvcomm.serve.cluster import deployed
+    from kvcomm.serve.gateway import create_gateway
+
+    source = ModelSource.of(blueprint.model, blueprint.loading["revision"], blueprint.loading["trust_remote_code"])
+    if not cluster.address:
+        source.config()  # so that a wrong name is reported before Ray starts
+    with TemporaryDirectory(prefix="kvcomm-store-") as folder:
+        config = KVCommConfig(**{**dict(blueprint.config), "store": blueprint.config.store or folder})
+        with deployed(replace(blueprint, config=config), cluster, replicas, cpus) as handle:
+            yield create_gateway(handle, blueprint.settings)
+
+
+def _checked_role(role: str | None, urls: list[str] | None) -> str | None:
+    if (role := role and role.strip().lower()) not in (None, "prefill", "decode"):
+        raise ConfigError(f"--role is prefill or decode, got {role!r:.40}")
+    if (role == "decode") != bool(urls):
+        raise ConfigError("--role decode and --prefill-url go together")
+    if wrong := [url for url in urls or () if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?/v1/?", url)]:
+        raise ConfigError(f"--prefill-url is a base URL such as http://host:8001/v1, got {redacted(wrong[0])!r:.80}")
+    return role
+
+
+def _cluster(
+    replicas: int | None, cpus: int | None, file: Path | None, engine: KVCommConfig, unsuited: dict[str, object]
+) -> ClusterConfig | None:
+    if not (replicas or file):
+        if cpus:
+            raise ConfigError("--replica-cpus goes with --replicas")
+        return None
+    options.require_extra("ray", "ray")
+    if flag := next((flag for flag, given in unsuited.items() if given), None):
+        raise ConfigError(f"{flag} is for a single server, not for replicas")
+    cluster = ClusterConfig.from_yaml(file) if file else ClusterConfig()
+    if cluster.address and not engine.store:
+        raise ConfigError("replicas on a cluster need a --store that every node reaches, such as redis://HOST")
+    return cluster
 
 
 def _keys(given: list[str] | None, variable: str) -> tuple[str, ...]:

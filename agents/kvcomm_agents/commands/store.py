@@ -12,7 +12,7 @@ from kvcomm.locations import read_locations
 from kvcomm_agents.commands import options
 from kvcomm_agents.terminal import note, show_json, show_table
 
-_PARTS = ("restart", "reads", "writes", "resolve", "matching", "qcfuse")
+_PARTS = ("restart", "reads", "writes", "resolve", "matching", "qcfuse", "handover")
 
 
 def store(

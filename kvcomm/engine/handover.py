@@ -1,0 +1,123 @@
+"""The two roles of an engine: prefilling for another, and decoding from what another prefilled.
+
+The last token's KV isn't sent. The decode side computes that token, which costs one step and gives the first logits as
+the stock model makes them, whatever it does after its last layer.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kvcomm.config import KVCommConfig
+from kvcomm.engine.call import Call, Order, Received, Timing
+from kvcomm.engine.planning import Served
+from kvcomm.engine.results import Report, Span
+from kvcomm.engine.schedule import Schedule
+from kvcomm.engine.scope import salt_and_variant
+from kvcomm.errors import InvalidRequest
+from kvcomm.hf.executor import Executor
+from kvcomm.hf.sequence import Sequence
+from kvcomm.kv.layout import KV, copy_quietly
+from kvcomm.locations import read_locations
+from kvcomm.policies.base import Plan
+from kvcomm.policies.learned import Learned
+from kvcomm.transfer.buffer import LookupBuffer
+from kvcomm.transfer.entry import Header, Origin, parcel_of
+
+
+class HandOverCall(Call[Timing]):
+    """Its buffer can be sent before its KV is staged, so that the decode side doesn't wait for that."""
+
+    replies = False
+
+    def __init__(self, order: Order) -> None:
+        super().__init__(order, 0)
+        self.buffer: KV | None = None
+        self.settled = settled = threading.Event()  # it has its buffer, or has ended without
+        self.future.add_done_callback(lambda _: settled.set())
+
+    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
+        int(logits.argmax())
+        self._first_token()
+        self.buffer = sequence.buffer  # an audit writes only from the last token on
+        self.settled.set()
+        return False
+
+    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Timing:
+        return timing
+
+
+def resume(executor: Executor, call: Call[Any], received: Received) -> Served:
+    tokens, sequence = call.order.prompt.tokens, executor.open(call.room, call.order.variant, received.buffer)
+    last = np.array([len(tokens) - 1])
+    approximate = next((span.start for span in received.report.spans if span.kind == "reused"), None)
+    return Served(
+        Plan(), Schedule([], last, approximate, received.report), sequence, executor.prefill(sequence, tokens, [], last)
+    )
+
+
+class Transfer:
+    """Its methods wait on the pipe, so they run on the caller's thread.
+
+    What it has sent outlives it, until that is read or expires.
+    """
+
+    def __init__(self, config: KVCommConfig, model_id: str) -> None:
+        self.model_id, self._timeout = model_id, config.transfer_timeout
+        self._buffer: LookupBuffer = config.transfer
+        if isinstance(config.transfer, str):
+            cap = read_locations(config.transfer)[0].cap
+            limits: dict[str, Any] = {"timeout": self._timeout, "ttl": self._timeout} | (
+                {} if cap is None else {"cap": cap}
+            )
+            self._buffer = LookupBuffer(config.transfer, **limits)
+
+    def send(self, call: HandOverCall, req_id: str) -> None:
+        assert call.report
+        assert call.buffer
+        tokens, report = call.order.prompt.tokens, call.report
+        note = {**asdict(report), "spans": [{**asdict(span), "text": ""} for span in report.spans]}
+        roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(call.order, not report.reused_tokens)
+        self._buffer._put(req_id, parcel_of(tokens, roi, origin, _by_token(call.buffer, len(tokens) - 1), note))
+
+    def receive(self, call: Call[Any], req_id: str, timeout: float | None = None) -> Received | None:
+        order, policy = call.order, call.order.policy
+        exact = not policy.moves_kv or policy == Learned(max_kl=0)
+
+        def accept(header: Header) -> Callable[[Iterator[Tensor]], Received]:
+            header.check(req_id, order.prompt.tokens, self._origin(order, exact))
+            wanted = [
+                (tensor.dtype, [len(header.tokens) - 1, tensor.heads, tensor.size])
+                for layer in order.variant.layout.layers
+                for tensor in layer.tensors
+            ]
+            if header.kinds != wanted or not header.note:
+                raise InvalidRequest(
+                    f"the entry {req_id!r:.80} lacks the shape, the dtype or the report of an engine's"
+                )
+            return partial(_read, call, header)
+
+        return self._buffer._take(req_id, self._timeout if timeout is None else timeout, accept)
+
+    def _origin(self, order: Order, exact: bool) -> Origin:
+        salt, variant = salt_and_variant(order.salt)
+        return Origin(f"{self.model_id} {variant}".strip(), salt, exact)
+
+
+def _read(call: Call[Any], header: Header, tensors: Iterator[Tensor]) -> Received:
+    buffer, prompt = call.order.variant.layout.allocate(call.room), call.order.prompt
+    for target, tensor in zip(_by_token(buffer, len(header.tokens) - 1), tensors, strict=True):
+        copy_quietly(target, tensor)
+    spans = (Span(**each) for each in header.note["spans"])
+    with_text = tuple(replace(span, text=prompt.text_of(span.start, span.end)) for span in spans)
+    return Received(buffer, Report(**{**header.note, "spans": with_text}))
+
+
+def _by_token(buffer: KV, length: int) -> list[Tensor]:
+    """Views of [tokens, heads, size]."""
+    return [tensor[0].transpose(0, 1) for layer in buffer.view(0, length).layers for tensor in layer]

@@ -1,0 +1,157 @@
+"""The one address of several replicas. Ray Serve chooses among them; this tells it which calls belong together."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from fastapi import FastAPI, Request
+from loguru import logger
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from kvcomm.serve.access import Access
+from kvcomm.serve.affinity import Teams
+from kvcomm.serve.attended import Attended
+from kvcomm.serve.body import parse_json, read_body
+from kvcomm.serve.errors import Refusal, refuse_in_openai_shape
+from kvcomm.serve.replica import Forwarded, Messages
+from kvcomm.serve.settings import ServerSettings
+
+_FAULTS = (RayError, RayServeException)
+_TRIES = 3  # a call that kills every replica that it reaches mustn't reach them all
+_ASKING = 10.0  # seconds, for health and metrics
+
+
+def create_gateway(handle: Any, settings: ServerSettings) -> FastAPI:
+    app, access, teams, under_way = FastAPI(openapi_url=None), Access(settings), Teams(), set[object]()
+    refuse_in_openai_shape(app)
+
+    @app.post("/v1/chat/completions")
+    async def complete(request: Request) -> Response:
+        tenant = access.tenant(request)
+        body = parse_json((forwarded := await _forwarded(request)).body)
+        team = teams.of(
+            body.get("messages"), repr((tenant, body.get("cache_salt"))), request.headers.get("X-KVComm-Request")
+        )
+        return _Relay(handle.options(session_id=team), forwarded, under_way, settings.max_calls)
+
+    @app.get("/health")
+    async def health(request: Request) -> Response:
+        return JSONResponse(
+            {"status": "ok", "replicas": len(await _from_all(handle, await _forwarded(request), _ASKING))}
+        )
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        answers = await _from_all(handle, await _forwarded(request), _ASKING)
+        return Response(
+            generate_latest(_Merged([body.decode() for _, body in answers])), media_type=CONTENT_TYPE_LATEST
+        )
+
+    @app.api_route("/v1/cache/{action}", methods=["GET", "POST"])
+    async def cache(request: Request) -> Response:
+        access.admin(request)
+        answers = await _from_all(handle, await _forwarded(request), None)
+        status, body = max(answers, key=lambda answer: answer[0])
+        if status != 200:
+            return Response(body, status, media_type="application/json")
+        each = [json.loads(body) for _, body in answers]
+        return JSONResponse({**each[0], "replicas": each})
+
+    @app.get("/v1/models{rest:path}")
+    async def models(request: Request) -> Response:
+        access.tenant(request)
+        return _Relay(handle, await _forwarded(request), set(), 1)
+
+    return app
+
+
+class _Relay(Attended):
+    """A call whose replica dies before any of its answer has gone out starts again on another."""
+
+    def __init__(self, handle: Any, request: Forwarded, under_way: set[object], most: int) -> None:
+        super().__init__()
+        self._handle, self._request, self._under_way, self._most = handle, request, under_way, most
+        self._begun = False
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if len(self._under_way) >= self._most:
+            await Refusal.busy(len(self._under_way)).response()(scope, receive, send)
+            return
+        self._under_way.add(self)
+        try:
+            for _ in range(_TRIES):
+                if await self._relay(send):
+                    return
+                if self._begun:
+                    break
+        finally:
+            self._under_way.discard(self)
+        lost = Refusal("the replica that had this call stopped", status=503, code="unavailable")
+        if self._begun:
+            await send({"type": "http.response.body", "body": f"data: {json.dumps(lost.body())}\n\n".encode()})
+        else:
+            await lost.response()(scope, receive, send)
+
+    async def _relay(self, send: Send) -> bool:
+        answer, head = self._handle.options(stream=True).stream.remote(self._request), []
+        try:
+            async for messages in answer:
+                for message in messages:
+                    if message["type"] == "http.response.start":  # it waits for a body, so that the call can still move
+                        head.append(message)
+                        continue
+                    for each in (*head, message):
+                        await send(each)
+                    head, self._begun = [], True
+                    if not message.get("more_body"):
+                        return True
+        except _FAULTS as error:
+            logger.warning("a replica failed with {}", type(error).__name__)
+        except asyncio.CancelledError:
+            answer.cancel()
+            raise
+        return False
+
+
+class _Merged:
+    """The replicas' metrics, each sample with its replica as a label."""
+
+    def __init__(self, texts: list[str]) -> None:
+        self._texts = texts
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for text in self._texts:
+            families = list(text_string_to_metric_families(text))
+            (instance,) = (family.samples[0].labels for family in families if family.name == "kvcomm_instance_info")
+            for family in families:
+                samples = (sample._replace(labels={**sample.labels, **instance}) for sample in family.samples)
+                merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples.extend(
+                    samples
+                )
+        yield from merged.values()
+
+
+async def _forwarded(request: Request) -> Forwarded:
+    return Forwarded(request.method, request.scope["path"], request.headers.raw, await read_body(request))
+
+
+async def _from_all(handle: Any, request: Forwarded, timeout: float | None) -> list[tuple[int, bytes]]:
+    """The status and the body from each replica that answers."""
+    answers: list[Messages | Exception] = []
+    with suppress(*_FAULTS, TimeoutError):
+        async with asyncio.timeout(timeout and 2 * timeout):
+            answers = await handle.broadcast("answer", request).results_async(timeout_s=timeout, return_exceptions=True)
+    found = [
+        (each[0]["status"], b"".join(part["body"] for part in each[1:])) for each in answers if isinstance(each, list)
+    ]
+    if not found:
+        raise Refusal("no replica answers", status=503, code="unavailable")
+    return found

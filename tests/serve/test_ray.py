@@ -1,0 +1,129 @@
+"""Replicas on a real local Ray.
+
+A Ray head queries cloud metadata addresses when it starts. So the checks run in a network namespace that has loopback
+alone, and in a process namespace, which ends all of Ray's processes with them.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve
+
+from kvcomm import LLMChat
+from kvcomm.serve.replica import Replica
+from kvcomm.serve.settings import ClusterConfig
+from kvcomm_agents.bench.server import started_server
+from tests.programs import eventually, missing, program
+from tests.support import chat, stock_tokens, text
+
+ROOT = Path(__file__).parents[2]
+LONG = {"max_tokens": 1500, "extra_body": {"ignore_eos": True}}
+
+
+def test_the_shipped_config_is_one_that_ray_serve_takes():
+    config = ClusterConfig.from_yaml(ROOT / "configs/serve/ray.yaml")
+    assert serve.deployment(Replica).options(**config.deployment).ray_actor_options["num_gpus"] == 1
+
+
+@pytest.mark.slow
+def test_two_replicas(model_folder):
+    namespaces = ["--unshare-net", "--unshare-pid", "--die-with-parent", "--dev-bind", "/", "/", "--proc", "/proc"]
+    alone = [program("bwrap", "bubblewrap"), *namespaces]
+    if subprocess.run([*alone, "true"], check=False).returncode:
+        missing("a network namespace")
+    check = f"from tests.serve.test_ray import check_replicas; check_replicas({model_folder!r})"
+    subprocess.run([*alone, sys.executable, "-c", check], check=True, cwd=ROOT, timeout=600)
+
+
+def check_replicas(folder):
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
+    flags = ["--model", folder, "--alias", "tiny", "--replicas", "2", "--replica-cpus", "1", "--admin-key", "root"]
+    with started_server(flags) as (url, server), LLMChat(folder) as stock:
+        client, root = openai.OpenAI(base_url=url, api_key="root", max_retries=0), url.removesuffix("/v1")
+
+        def create(messages, **options):
+            return client.chat.completions.create(
+                **{"model": "tiny", "messages": messages, "temperature": 0, "max_tokens": 6, **options}
+            )
+
+        def metric(name, **labels):
+            """By the replica's process id."""
+            found = defaultdict(float)
+            for family in text_string_to_metric_families(httpx.get(f"{root}/metrics", timeout=60).text):
+                for sample in family.samples:
+                    if sample.name == f"kvcomm_{name}" and labels.items() <= sample.labels.items():
+                        found[int(sample.labels["replica"].rpartition(":")[2])] += sample.value
+            return found
+
+        def answering(messages, **options):
+            before, response = metric("time_to_first_token_seconds_count"), create(messages, **options)
+            (replica,) = (
+                each for each, count in metric("time_to_first_token_seconds_count").items() if count > before[each]
+            )
+            return replica, response
+
+        # The same API.
+        wanted = stock.tokenizer.decode(stock_tokens(stock, chat(0, "bam"), 6), skip_special_tokens=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in create(chat(0, "bam"), stream=True)) == wanted
+        assert client.models.retrieve("tiny").id == "tiny"
+        with pytest.raises(openai.BadRequestError, match="temperature"):
+            create(chat(0, "bam"), temperature=9)
+        assert httpx.post(f"{url}/chat/completions", json={}).status_code == 401
+
+        # A team's calls go to one replica, and teams to both.
+        homes = {}
+        for team in range(12):
+            calls = [answering(chat(agent, text(team, 200)), extra_body={"max_kl": 50}) for agent in range(2)]
+            (homes[team],) = {replica for replica, _ in calls}
+            assert calls[1][1].usage.prompt_tokens_details.reused_tokens > 150
+        victim, survivor = set(homes.values())
+
+        # A client that leaves cancels its call.
+        with create(chat(0, "dam"), stream=True, **LONG) as stream:
+            next(stream)
+        eventually(lambda: sum(metric("cancelled_total").values()) == 1 and not any(metric("queue_calls").values()))
+
+        # Cache control reaches every replica, and has them exchange what they learned.
+        eventually(lambda: all(metric("audits_total").values()))
+        control = {"headers": {"Authorization": "Bearer root"}, "timeout": 60}
+        for _ in range(2):
+            found = httpx.post(f"{url}/cache/lookup", json={"text": text(0, 200)}, **control).json()
+        assert sorted(each["tiers"]["engine"]["passage_tokens"] > 150 for each in found["replicas"]) == [False, True]
+
+        # A kill fails the stream that the replica was sending, and no other call.
+        team = next(team for team, home in homes.items() if home == victim)
+        stream = create(chat(5, text(team, 200)), stream=True, **LONG)
+        next(stream)
+        with ThreadPoolExecutor(1) as thread:
+            whole = thread.submit(create, chat(6, text(team, 200)), **LONG)
+            eventually(lambda: metric("queue_calls")[victim] == 2)
+            os.kill(victim, signal.SIGKILL)
+            with pytest.raises(openai.APIError, match="replica that had this call stopped"):
+                list(stream)
+            assert create(chat(7, text(team, 200)), extra_body={"policy": "rotate"}).kvcomm["reused_tokens"] > 150
+            assert whole.result().usage.completion_tokens == 1500
+
+        # It comes back with what was learned and stored.
+        eventually(lambda: httpx.get(f"{root}/health", timeout=60).json().get("replicas") == 2, 180)
+        (reborn,) = metric("queue_limit").keys() - {survivor}
+        engines = [each["engine"] for each in httpx.get(f"{url}/cache/stats", **control).json()["replicas"]]
+        assert all(any(route["observations"] for route in engine["routes"]) for engine in engines)
+        for attempt in range(40):
+            headers = {"X-KVComm-Request": str(attempt)}
+            replica, response = answering(chat(0, text(team, 200)), extra_headers=headers)
+            if replica == reborn:
+                break
+        assert (replica, response.kvcomm["exact_tokens"] > 200) == (reborn, True)
+
+        server.terminate()
+        assert server.wait(120) == 0
