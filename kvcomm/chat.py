@@ -199,7 +199,9 @@ class LLMChat:
             storage = self.engine._storage
             documents = [texts] if isinstance(texts, str) else texts
             for call in preload_calls(documents, self._codec, order_of, self.engine._memory, request):
-                if not (storage and storage.has_document(call.order.salt, call.document)):
+                if call.stored and storage:  # a tier may have lost it
+                    storage.stage_document(request, call.order.variant.layout, call.stored)
+                elif not (call.stored or (storage and storage.has_document(call.order.salt, call.document))):
                     self._run(call)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from kvcomm.errors import ConfigError
 
 DEFAULT_TIMEOUT = 5.0
 _LONGEST_TIMEOUT = 3600
+_LEAST_CAP = 4096
 _SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss", "unix": "unix"}
 _SIZE = TypeAdapter(ByteSize)
 
@@ -38,6 +39,12 @@ def _read_location(text: str) -> Location:
     place, *pairs = re.split(r"\s+(cap|namespace)\s*=\s*", text, flags=re.IGNORECASE)
     options = {name.lower(): value for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
     cap, namespace = read_size(options["cap"]) if "cap" in options else None, options.get("namespace")
+    if cap is not None and cap < _LEAST_CAP:
+        raise ConfigError(f"a cap of {cap} bytes holds nothing; give a unit, as in cap=20GB")
+    if re.search(r"\s\w+\s*=|[,;?]\s*cap\s*=|\scap\s+\d", place, re.IGNORECASE):
+        raise ConfigError("a store's options are cap and namespace, after a space, as in `~/kv cap=20GB`")
+    if re.fullmatch(r"([^/\\]*@)?[\w.-]+:\d+(/\d*)?", place):
+        raise ConfigError(f"{redacted(place)} looks like a server; write redis:// before it, or ./ for a folder")
     if url := re.match(r"([A-Za-z][\w+]+):/+", place):
         if (scheme := _SCHEMES.get(url[1].lower())) is None or not url[0].endswith("//"):
             raise ConfigError(f"{url[0]} is no kind of store; give a folder, or a redis://, rediss:// or unix:// URL")

@@ -61,6 +61,7 @@ class Call(ABC, Generic[Result]):
     """Any thread may wait on `future` or cancel it. All else is the worker's."""
 
     replies = True
+    brisk = False  # overdue audits may delay its result only for as long as the call itself took
 
     def __init__(self, order: Order, reply_room: int) -> None:
         self.order = order

@@ -13,7 +13,7 @@ from kvcomm.kv.segment import Segment
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Part, Prompt
 from kvcomm.store.base import TierStats
-from kvcomm.store.control import CacheControl, Content
+from kvcomm.store.control import CacheControl, Content, Whose
 from kvcomm.store.keys import Space
 from kvcomm.store.models import Registration, choose
 from kvcomm.store.places import Held, Place
@@ -62,13 +62,13 @@ class EngineControl(CacheControl):
     def _model(self, model: str | None, world_size: int) -> Registration:
         if model in (None, self._own.name) and world_size == 1:
             return self._own
-        return choose([self._own, *self._registered()], self._own.id if model is None else model, world_size)
+        return choose({self._own, *self._registered()}, self._own.id if model is None else model, world_size)
 
     def _codec_of(self, model: Registration) -> ChatCodec:
         return self._own_codec if model.id == self._own.id else super()._codec_of(model)
 
-    def _resolve(self, content: Content, model: str | None, space: Space) -> Chain:
-        chain = super()._resolve(content, model, space)
+    def _resolve(self, content: Content, whose: Whose, space: Space) -> Chain:
+        chain = super()._resolve(content, whose, space)
         if not self._is_own(chain.space):
             return chain
         return Chain(replace(chain.space, variant=self._variants.select(None, len(chain.tokens)).tag), chain.tokens)
@@ -109,6 +109,8 @@ class _EnginePlace(Place):
         removed = 0
         while count := self._memory.remove(self._segments(content) - (frozenset() if force else self._memory.pinned)):
             removed += count  # one copy of a text may have hidden another
+        if self._is_own(content.space):
+            removed += self._memory.remove(self._memory.conversations_with(content.tokens, _scope_of(content)))
         return removed
 
     def clear(self) -> None:

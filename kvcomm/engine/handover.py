@@ -33,7 +33,7 @@ from kvcomm.transfer.entry import Header, Origin, parcel_of
 class HandOverCall(Call[Timing]):
     """Its buffer can be sent before its KV is staged, so that the decode side doesn't wait for that."""
 
-    replies = False
+    replies, brisk = False, True
 
     def __init__(self, order: Order) -> None:
         super().__init__(order, 0)

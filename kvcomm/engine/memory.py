@@ -10,7 +10,7 @@ from kvcomm.anchors.knowledge import Knowledge, Update
 from kvcomm.engine.job import Job
 from kvcomm.engine.request import Request
 from kvcomm.errors import InvalidRequest
-from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible
+from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible, shares_run
 from kvcomm.kv.segment import Match, Segment
 from kvcomm.prompt.tokens import Prompt, Tokens
 
@@ -121,6 +121,11 @@ class Memory:
         with self._lock:
             visible = self._visible_to(None)
             return self._catalog.prefix(tokens, salt, visible), self._catalog.runs(tokens, salt, visible)
+
+    def conversations_with(self, tokens: Tokens, salt: str) -> set[Segment]:
+        with self._lock:
+            conversations = self._catalog.conversations(salt)
+        return {each for each in conversations if shares_run(each, tokens)}
 
     def pin(self, segments: Set[Segment], pinned: bool) -> int:
         with self._lock:

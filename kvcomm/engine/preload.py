@@ -48,7 +48,7 @@ _MOST_ROOM = 1024
 def preload_calls(
     texts: Iterable[object], codec: ChatCodec, order_of: Callable[[Prompt], Order], memory: Memory, request: Request
 ) -> list["PreloadCall"]:
-    """Check all texts, and return a call for each that isn't stored yet."""
+    """Check all texts, and return a call for each. Those whose text the memory has already are `stored`."""
     calls: dict[str, PreloadCall] = {}
     room = memory.room()
     for number, text in enumerate(texts, 1):
@@ -61,7 +61,9 @@ def preload_calls(
                 if room < call.opening_bytes:
                     raise InvalidRequest(f"the texts up to here don't fit in a `memory` of {memory.limit:,} bytes")
     # Looking them all up first also keeps those that are there from being evicted for the others.
-    return [call for call in calls.values() if not call.is_stored(memory, request)]
+    for call in calls.values():
+        call.look_up(memory, request)
+    return list(calls.values())
 
 
 def _encode(codec: ChatCodec, text: str) -> Prompt:
@@ -88,14 +90,14 @@ class PreloadCall(Call[Timing]):
         super().__init__(order, self._room)
         self.document = order.prompt.tokens[self._span.start : self._span.stop].copy()
         self.nbytes = segment_bytes(layout, len(self._span)) + 4 * len(layout.layers) * len(self._span)
+        self.stored: Segment | None = None
         self.opening_bytes = segment_bytes(layout, self._span.start)
 
-    def is_stored(self, memory: Memory, request: Request) -> bool:
-        """Whether this document was preloaded already, alone or in a longer one."""
-        return any(
-            match._segment.salience is not None and match.start <= self._span.start and match.end >= self._span.stop
-            for match in memory.match(self.order.prompt, self.order.salt, request).others
-        )
+    def look_up(self, memory: Memory, request: Request) -> None:
+        """Find this document if it was preloaded already, alone or in a longer one."""
+        for match in memory.match(self.order.prompt, self.order.salt, request).others:
+            if match._segment.salience is not None and match.start <= self._span.start and match.end >= self._span.stop:
+                self.stored = match._segment
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
         self._first_token()

@@ -111,7 +111,7 @@ class Running:
             for listing in call.listings(self.sequence, self._matches.exact_tokens):
                 memory.stage(self._request, listing)
                 if self._storage and not listing.exact:
-                    self._storage.stage(self._request, order.salt, self.sequence.layout, call.tokens[:0], [], [listing])
+                    self._storage.stage_document(self._request, self.sequence.layout, listing.segment)
             return
         if not self.sequence.layout.layers:
             for listing in snapshots(order.prompt, order.salt, self.sequence.snapshots):

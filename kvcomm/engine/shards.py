@@ -12,6 +12,7 @@ from kvcomm.hf.variants import is_portable
 from kvcomm.kv.layout import KVLayout
 from kvcomm.store.base import KVStore
 from kvcomm.store.encoding import as_bytes, as_tensor
+from kvcomm.store.tier import Tier
 from kvcomm.store.tiers import tiers_of
 
 
@@ -25,6 +26,7 @@ class Shards:
         self._prefix = f"learned/{model_id[:40]}-"
         self._reader = Reader(layout, lambda _: [fingerprint], lambda salt: salt)
         self._refused: set[str] = set()
+        self._size = 0  # of its last shard
         self.keys: list[str] = []  # those that were last seen
 
     def read(self) -> None:
@@ -42,22 +44,28 @@ class Shards:
 
     def write(self) -> None:
         """If there is anything new, or a tier has lost what the engine holds."""
-        tiers = [tier for tier in tiers_of(self._store).values() if tier.stats()[0]["available"]]
-        lost = self._learning.files() and not all(any(map(self._is_held, tier.keys(self._prefix))) for tier in tiers)
-        if not tiers or not (lost or self._learning.has_unshared()):
+        tiers = [tier for tier in tiers_of(self._store).values() if self._fits(tier)]
+        if not (unshared := self._learning.has_unshared()):
+            lacking = (tier for tier in tiers if not any(map(self._is_held, tier.keys(self._prefix))))
+            tiers = list(lacking) if self._learning.files() else []
+        if not tiers:
             return
         state = self._learning.snapshot(shared=True).only(lambda scope: is_portable(salt_and_variant(scope)[1]))
         data, checksum = pack_state(state, self._fingerprint)
         key, value = f"{self._prefix}{time.time_ns():020}-{checksum}", as_tensor(data)
-        # One that took most of a tier would push out the KV that it is for.
-        written = [tier for tier in tiers if 2 * len(data) <= tier.stats()[0]["cap"] and tier.set(key, value)]
-        if not written:
-            self._learning.note_lesson()
+        self._size = len(data)
+        if not (written := [tier for tier in tiers if self._fits(tier) and tier.set(key, value)]):
+            if unshared:
+                self._learning.note_lesson()
             return
         self._learning.note_file(checksum)
         for tier in written:
             tier.delete([old for old in tier.keys(self._prefix) if old != key and self._is_held(old)])
         self.keys = self._store.keys(self._prefix)
+
+    def _fits(self, tier: Tier) -> bool:
+        """A shard that took most of a tier would push out the KV that it is for. A tier that is out has no cap."""
+        return 2 * self._size < tier.stats()[0]["cap"]
 
     def _is_held(self, key: str) -> bool:
         return key.rpartition("-")[2] in self._learning.files()

@@ -102,6 +102,9 @@ class Storage:
         write = partial(self._write, Chain(space, exact.copy()), layout, sources, texts)
         self.outbox.add(Write(write, segments, request))
 
+    def stage_document(self, request: Request, layout: KVLayout, document: Segment) -> None:
+        self.stage(request, document.salt, layout, document.tokens[:0], [], [Listing(document, document.tokens)])
+
     def forget(self, segments: Iterable[Segment]) -> None:
         """For stored KV that has proved faulty."""
         keys = [segment.source for segment in segments if segment.source]

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import Counter, deque
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 import torch
@@ -66,6 +67,12 @@ class Worker:
         if threading.current_thread() is self._thread:
             raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
 
+    def has_room(self) -> bool:
+        """For one more call to fill a buffer from the store while it waits."""
+        with self._changed:
+            held = sum(call.room for call, _ in self._waiting if call.fetched.listings)
+        return held + sum(running.sequence.room for running in list(self._running)) < self._most_tokens
+
     def load(self) -> tuple[int, int]:
         """How many calls are waiting, and how many have started."""
         with self._changed:
@@ -103,6 +110,7 @@ class Worker:
     def _work(self) -> None:
         with torch.no_grad():
             while not (self.stopped and not self._unfinished):
+                self._drop_cancelled()
                 room = sum(running.sequence.room for running in self._running) < self._most_tokens
                 if not self._unfinished:
                     self._rest()
@@ -128,16 +136,28 @@ class Worker:
         with self._changed:
             self._changed.notify_all()
 
-    def _catch_up(self) -> float:
-        """Give an overdue backlog one chunk, and more while no other call is kept waiting. Returns the seconds."""
+    def _catch_up(self, most: float) -> float:
+        """Give an overdue backlog one chunk, and more for up to `most` seconds while no other call is kept waiting.
+
+        Returns the seconds.
+        """
         overdue, before = self.backlog.let_pass(), self.backlog.seconds
         while overdue:
             self.backlog.step(gives_way=lambda: self.stopped)
-            overdue = bool(self.backlog) and self._unfinished == 1 and not self.stopped
+            in_time = self.backlog.seconds - before < most
+            overdue = in_time and bool(self.backlog) and self._unfinished == 1 and not self.stopped
         return self.backlog.seconds - before
 
+    def _drop_cancelled(self) -> None:
+        """Calls that are kept waiting may hold what was read for them."""
+        with self._changed:
+            for waiting in [waiting for waiting in self._waiting if waiting[0].future.cancelled()]:
+                self._waiting.remove(waiting)
+                self._end(waiting[0])
+
     def _admit(self) -> None:
-        waiting = self._waiting.popleft()
+        with self._changed:
+            waiting = self._waiting.popleft()
         if not self._is_wanted(waiting[0]):
             return
         for other in self._running:
@@ -170,7 +190,7 @@ class Worker:
             if call.future.set_running_or_notify_cancel():
                 result = running.finish()
                 self._count(running)
-                if seconds := self._catch_up():
+                if seconds := self._catch_up(result.elapsed if call.brisk else inf):
                     result = replace(result, deferred=result.deferred + seconds)
                 call.future.set_result(result)
         except BaseException as error:

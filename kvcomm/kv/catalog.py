@@ -49,6 +49,12 @@ class Fetched:
     buffer: KV | None = None
 
 
+def shares_run(segment: Segment, tokens: Tokens) -> bool:
+    index: RunIndex[Segment] = RunIndex()
+    index.add(segment)
+    return any(index.find(tokens, range(len(tokens)), MIN_RUN, segment.salt, lambda _: True, lambda _: ()))
+
+
 class Catalog:
     """The indexes over an engine's segments. It has no lock, and leaves eviction to its owner."""
 
@@ -81,6 +87,9 @@ class Catalog:
         for table in (self._prefixes.table, self._runs.table, self._literals, self._conversations, self._snapshots):
             table.remove(segment)
         self._histories.pop(segment, None)
+
+    def conversations(self, salt: str) -> list[Segment]:
+        return [segment for segment in self._histories if segment.salt == salt]
 
     def superseded_by(self, segment: Segment) -> list[Segment]:
         """If `segment` is a conversation, the same agent's earlier ones."""

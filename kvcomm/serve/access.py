@@ -1,7 +1,6 @@
 """Who is calling, and what they may do."""
 
 import hashlib
-from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
@@ -30,7 +29,7 @@ class Access:
         """None on a server without keys."""
         if not self.tenants:
             # Any web page may send a POST to loopback.
-            if (origin := request.headers.get("origin")) and urlsplit(origin).netloc != request.headers.get("host"):
+            if (origin := request.headers.get("origin")) and origin.partition("://")[2] != request.headers.get("host"):
                 raise Refusal("without API keys, this server takes no calls from other sites' pages", status=403)
             return None
         scheme, _, key = request.headers.get("authorization", "").partition(" ")

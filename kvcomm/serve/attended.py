@@ -1,32 +1,58 @@
 """A response whose work ends when its client leaves."""
 
 import asyncio
+import json
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
+
+from kvcomm.serve.errors import Refusal
 
 
 class Attended(Response, ABC):
-    """It listens from the start, also while it has nothing to send. The request's body must have been read."""
+    """It listens from the start, also while it has nothing to send. The request's body must have been read.
+
+    An error is an HTTP error until the response has begun, and after that the last event of its stream.
+    """
+
+    _begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer, leaving = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(_left(receive))
+        async def noted(message: Message) -> None:
+            self._begun = True
+            await send(message)
+
+        answer, leaving = asyncio.create_task(self._answer(scope, receive, noted)), asyncio.create_task(_left(receive))
+        refusal = None
         try:
             await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            if answer.cancel():
-                self._abandoned()
+        except asyncio.CancelledError:
+            refusal = Refusal("the server is shutting down", status=503, code="unavailable")
+        leaving.cancel()
+        if answer.cancel():
+            self._abandoned()
+        try:
             with suppress(asyncio.CancelledError):
                 await answer
+        except Exception as error:
+            refusal = Refusal.of(error)
+        if refusal and self._begun:
+            await send({"type": "http.response.body", "body": event(refusal.body())})
+        elif refusal:
+            await refusal.response()(scope, receive, send)
 
     @abstractmethod
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     def _abandoned(self) -> None:
         pass
+
+
+def event(data: dict[str, Any]) -> bytes:
+    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
 
 
 async def _left(receive: Receive) -> None:

@@ -1,17 +1,18 @@
-"""Cache control over HTTP."""
+"""Cache control over HTTP. It has other threads than completions do, so a store that hangs here holds up no call."""
 
-import asyncio
 from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
 from pydantic import Field
+from starlette.concurrency import run_in_threadpool
 
 from kvcomm.chat import LLMChat
 from kvcomm.serve.access import Access, salt_of, tenant_of
 from kvcomm.serve.body import read_json
 from kvcomm.serve.errors import Refusal
 from kvcomm.serve.schema import Body, Messages, Salt
+from kvcomm.serve.settings import ANY_MODEL
 
 # Each action on content, with the fields that it takes beside those that say which content.
 _ACTIONS = {"lookup": (), "load": (), "pin": ("tier",), "unpin": ("tier",), "move": ("to",), "evict": ("tier", "force")}
@@ -25,6 +26,8 @@ class _Content(_Clearing):
     messages: Messages | None = None
     text: str | None = None
     token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     model: str | None = None
     world_size: int = 1
     cache_salt: Salt | None = None
@@ -49,8 +52,8 @@ def cache_routes(llm: LLMChat, access: Access, names: tuple[str, ...]) -> APIRou
     @router.post("/clear")
     async def clear(request: Request) -> dict[str, Any]:
         access.admin(request)
-        await asyncio.to_thread(llm.cache.clear, _Clearing.model_validate(await read_json(request)).tier)
-        return {"tiers": await asyncio.to_thread(llm.cache.stats)}
+        await run_in_threadpool(llm.cache.clear, _Clearing.model_validate(await read_json(request)).tier)
+        return {"tiers": await run_in_threadpool(llm.cache.stats)}
 
     @router.post("/{action}")
     async def by_content(action: str, request: Request) -> dict[str, Any]:
@@ -60,17 +63,21 @@ def cache_routes(llm: LLMChat, access: Access, names: tuple[str, ...]) -> APIRou
         body = _Content.model_validate(await read_json(request))
         if stray := body.model_fields_set & {"tier", "to", "force"} - set(_ACTIONS[action]):
             raise Refusal(f"{action} takes no {min(stray)}", min(stray), code="unsupported_parameter")
+        if action == "move" and body.to is None:
+            raise Refusal("move needs `to`, the name of a tier", "to")
         given = [each for each in (body.messages, body.text, body.token_ids) if each is not None]
         if len(given) != 1:
             raise Refusal("give one of messages, text and token_ids")
         if body.tenant is not None and (tenant := tenant_of(body.tenant)) not in access.tenants:
             raise Refusal("tenant must be one of this server's keys", "tenant")
-        outcome = await asyncio.to_thread(
+        outcome = await run_in_threadpool(
             getattr(llm.cache, action),
             given[0],
-            model=None if body.model in names else body.model,
+            model=None if {body.model, ANY_MODEL} & set(names) else body.model,
             salt=salt_of(tenant, body.cache_salt),
             world_size=body.world_size,
+            tools=body.tools or None,
+            chat_template_kwargs=body.chat_template_kwargs,
             **{name: getattr(body, name) for name in _ACTIONS[action]},
         )
         return asdict(outcome)

@@ -1,7 +1,6 @@
 """One chat completion, from its place in the queue to its last byte."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +10,8 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from kvcomm.engine.results import Reply
-from kvcomm.serve.attended import Attended
+from kvcomm.serve.attended import Attended, event
 from kvcomm.serve.choices import Choice, Json
-from kvcomm.serve.errors import Refusal
 from kvcomm.serve.metrics import Metrics
 from kvcomm.serve.roles import Prefillers
 from kvcomm.serve.schema import ChatBody
@@ -47,27 +45,23 @@ class Completion(Attended):
         self._metrics.cancelled.inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streaming = False
-        try:
-            with self._service.admitted(self._body, self._caller) as request:
-                choices = await asyncio.to_thread(self._service.prepare, self._body, self._caller, request)
-                # The other choices find the exact part of the first one's prompt in their request.
-                if self._prefillers:
-                    await self._prefillers.fill(choices[0].call, self._body, self._caller)
-                elif (engine := self._service.llm.engine)._storage:
-                    await asyncio.to_thread(engine._fetch, choices[0].call)
-                with self._submitted(choices):
-                    async for chunk in self._chunks(choices):
-                        if not streaming:
-                            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                            streaming = True
-                        await send({"type": "http.response.body", "body": _event(chunk), "more_body": True})
-            # The request has committed by now, so the client's next call finds its KV.
-            ending, response = b"data: [DONE]\n\n", None if streaming else JSONResponse(self._whole(choices))
-        except Exception as error:
-            refusal = Refusal.of(error)
-            ending, response = _event(refusal.body()), None if streaming else refusal.response()
-        await (response(scope, receive, send) if response else send({"type": "http.response.body", "body": ending}))
+        with self._service.admitted(self._body, self._caller) as request:
+            choices = await asyncio.to_thread(self._service.prepare, self._body, self._caller, request)
+            # The other choices find the exact part of the first one's prompt in their request.
+            if self._prefillers:
+                await self._prefillers.fill(choices[0].call, self._body, self._caller)
+            elif (engine := self._service.llm.engine)._storage:
+                await asyncio.to_thread(engine._fetch, choices[0].call)
+            with self._submitted(choices):
+                async for chunk in self._chunks(choices):
+                    if not self._begun:
+                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    await send({"type": "http.response.body", "body": event(chunk), "more_body": True})
+        # The request has committed by now, so the client's next call finds its KV.
+        if self._body.stream:
+            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        else:
+            await JSONResponse(self._whole(choices))(scope, receive, send)
 
     @contextmanager
     def _submitted(self, choices: list[Choice]) -> Iterator[None]:
@@ -143,7 +137,3 @@ def _connect(choice: Choice, events: _Events, kept: list[_Piece] | None) -> None
     take = deliver if kept is None else kept.append
     choice.call.on_text = lambda text: take((text, len(scores)))
     choice.call.future.add_done_callback(lambda _: deliver(None))
-
-
-def _event(data: Json) -> bytes:
-    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"

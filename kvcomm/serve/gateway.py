@@ -78,12 +78,10 @@ class _Relay(Attended):
     def __init__(self, handle: Any, request: Forwarded, under_way: set[object], most: int) -> None:
         super().__init__()
         self._handle, self._request, self._under_way, self._most = handle, request, under_way, most
-        self._begun = False
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if len(self._under_way) >= self._most:
-            await Refusal.busy(len(self._under_way)).response()(scope, receive, send)
-            return
+            raise Refusal.busy(len(self._under_way))
         self._under_way.add(self)
         try:
             for _ in range(_TRIES):
@@ -93,11 +91,7 @@ class _Relay(Attended):
                     break
         finally:
             self._under_way.discard(self)
-        lost = Refusal("the replica that had this call stopped", status=503, code="unavailable")
-        if self._begun:
-            await send({"type": "http.response.body", "body": f"data: {json.dumps(lost.body())}\n\n".encode()})
-        else:
-            await lost.response()(scope, receive, send)
+        raise Refusal("the replica that had this call stopped", status=503, code="unavailable")
 
     async def _relay(self, send: Send) -> bool:
         answer, head = self._handle.options(stream=True).stream.remote(self._request), []
@@ -109,7 +103,7 @@ class _Relay(Attended):
                         continue
                     for each in (*head, message):
                         await send(each)
-                    head, self._begun = [], True
+                    head = []
                     if not message.get("more_body"):
                         return True
         except _FAULTS as error:

@@ -3,7 +3,8 @@
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
@@ -23,18 +24,23 @@ def log_to_stderr() -> None:
 
 def take_port(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once. It refuses connections until `serve`."""
-    try:
+    with _explained(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(
             family, kind, protocol
         )  # asyncio turns Nagle's delay off only if the protocol is named
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(
-            f"can't listen on {host}:{port}: {getattr(error, 'strerror', None) or 'no such host'}"
-        ) from None
     return listener
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "no such host"
+        raise ConfigError(f"can't listen on {host}:{port}: {cause}") from None
 
 
 def url_of(listener: socket.socket) -> str:
@@ -53,7 +59,8 @@ def serve(app: Any, listener: socket.socket, grace: int, ready: Callable[[], Non
     # uvicorn raises the signal again when it has stopped, which would end the process before its state is saved.
     earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        listener.listen()
+        with _explained(*listener.getsockname()[:2]):  # another server may have started on it meanwhile
+            listener.listen()
         ready()
         server.run([listener])
     finally:

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import httpx
 from loguru import logger
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 from xxhash import xxh3_64_intdigest
 
@@ -15,7 +15,6 @@ from kvcomm.errors import InvalidRequest
 from kvcomm.policies.registry import spec_of
 from kvcomm.serve.affinity import Teams
 from kvcomm.serve.attended import Attended
-from kvcomm.serve.errors import Refusal
 from kvcomm.serve.metrics import Metrics
 from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.service import Caller, Service
@@ -34,20 +33,15 @@ class Prefilling(Attended):
         self._service, self._metrics, self._body, self._caller, self._req_id = service, metrics, body, caller, req_id
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        engine, response = self._service.llm.engine, Response()
-        try:
-            with self._service.placed(1):
-                call = await asyncio.to_thread(self._prepare)
-                try:
-                    await asyncio.to_thread(engine._hand_over, call, self._req_id)
-                except asyncio.CancelledError:
-                    call.future.cancel()
-                    raise
-            self._metrics.handovers.labels("sent").inc()
-            response = JSONResponse({"id": self._req_id, "ttft": call.ttft})
-        except Exception as error:
-            response = Refusal.of(error).response()
-        await response(scope, receive, send)
+        with self._service.placed(1):
+            call = await asyncio.to_thread(self._prepare)
+            try:
+                await asyncio.to_thread(self._service.llm.engine._hand_over, call, self._req_id)
+            except asyncio.CancelledError:
+                call.future.cancel()
+                raise
+        self._metrics.handovers.labels("sent").inc()
+        await JSONResponse({"id": self._req_id, "ttft": call.ttft})(scope, receive, send)
 
     def _prepare(self) -> HandOverCall:
         return self._service.llm.engine._fetch(HandOverCall(self._service.order(self._body, self._caller, None)))

@@ -57,6 +57,8 @@ class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     name: str | None = None
     tool_calls: list[_Tool] | None = None
+    function_call: None = None
+    audio: None = None
 
 
 _MESSAGES, _TOOLS = TypeAdapter(list[_Message]), TypeAdapter(list[_Tool])

@@ -1,7 +1,6 @@
 """From a checked body to the engine's calls, and the bounded number of those that may be under way."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -25,6 +24,8 @@ from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.settings import ANY_MODEL, ServerSettings
 from kvcomm.serve.tool_calls import ToolReader, ToolSyntax
 
+_LARGEST_GROUP = 16  # calls; later ones start another request, or steady traffic under one name would never commit
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -35,6 +36,13 @@ class Caller:
     authorization: str | None = field(repr=False)
 
 
+@dataclass(eq=False)
+class _Group:
+    request: Request
+    joined: int = 0
+    members: int = 0
+
+
 class Service:
     """`order` and `prepare` run on any thread, and all else on the event loop's."""
 
@@ -42,8 +50,7 @@ class Service:
         self.llm, self.settings = llm, settings
         self.calls = 0
         self._syntax = ToolSyntax.of(llm._codec)
-        self._requests: dict[object, Request] = {}
-        self._members = Counter[object]()
+        self._groups: dict[object, _Group] = {}
 
     def check_model(self, name: str | None) -> None:
         if name is not None and not {name, ANY_MODEL} & set(self.settings.names):
@@ -78,6 +85,10 @@ class Service:
                 "tools",
                 code="unsupported_parameter",
             )
+        if not self.llm._codec.render.takes.tools and any("tool_calls" in message for message in body.messages):
+            raise Refusal(
+                "this model's chat template has no place for tool_calls", "messages", code="unsupported_parameter"
+            )
         if self.settings.log_prompts:
             logger.info("prompt: {}", json.dumps(body.messages))
         return self.llm._order(
@@ -107,6 +118,7 @@ class Service:
         for index in range(body.n):
             seed = None if body.seed is None else (body.seed + index) % (1 << 63)
             call = llm._decoding(order, replace(sampling, seed=seed), body.steering)
+            call.brisk = True
             reader = (
                 ToolReader(self._syntax, [tool["function"]["name"] for tool in tools])
                 if tools and self._syntax
@@ -134,13 +146,15 @@ class Service:
     @contextmanager
     def _joined(self, key: object) -> Iterator[Request]:
         """A named request commits whenever it has no call under way, so no client has to end it."""
-        if key not in self._requests:
-            self._requests[key] = self.llm.request()
-        self._members[key] += 1
+        group = self._groups.get(key)
+        if group is None or group.joined == _LARGEST_GROUP:
+            group = self._groups[key] = _Group(self.llm.request())
+        group.joined, group.members = group.joined + 1, group.members + 1
         try:
-            yield self._requests[key]
+            yield group.request
         finally:
-            self._members[key] -= 1
-            if not self._members[key]:
-                del self._members[key]
-                self.llm.engine.finalize_request(self._requests.pop(key))
+            group.members -= 1
+            if not group.members:
+                if self._groups.get(key) is group:
+                    del self._groups[key]
+                self.llm.engine.finalize_request(group.request)

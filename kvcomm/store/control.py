@@ -1,12 +1,13 @@
 """Cache control by content: text, messages or token ids in, and what each tier holds of them out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
 from kvcomm.errors import InvalidRequest, ModelError, Unavailable
 from kvcomm.hf.loading import ModelSource
+from kvcomm.hf.tools import tool_schemas
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.store.base import KVStore, TierStats
@@ -26,6 +27,8 @@ class Whose(TypedDict, total=False):
     model: str | None
     salt: str | None
     world_size: int
+    tools: Sequence[Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class CacheControl:
         model: a registered name, or the start of an id; it isn't needed if the store has one model
         salt: as in the calls that stored it
         world_size: the number of tensor-parallel ranks; 1 by default
+        tools, chat_template_kwargs: for messages, as in the calls that stored them
     For text and messages, the model's tokenizer is loaded by its name, unless `tokenizer` is given.
     """
 
@@ -75,8 +79,7 @@ class CacheControl:
 
         def move(chain: Chain) -> int:
             others = [place for place in self._tiers().values() if place.tier is not target.tier]
-            copied = sum(place.copy_to(target, chain, with_pins=True) for place in others)
-            return copied + sum(place.evict(chain, force=True) for place in others)
+            return sum(place.move_to(target, chain) for place in others)
 
         return self._do(content, whose, move)
 
@@ -134,8 +137,16 @@ class CacheControl:
         return list(self._places().values()) if tier is None else [_pick(self._places(), tier)]
 
     def _registered(self) -> list[Registration]:
-        tiers = [place.tier for place in self._tiers().values()]
-        return list(dict.fromkeys(each for tier in tiers for each in tier._surely(partial(registered, tier))))
+        """Of the tiers that can be reached, unless they know of none."""
+        found, fault = list[Registration](), None
+        for place in self._tiers().values():
+            try:
+                found += place.tier._surely(partial(registered, place.tier))
+            except Unavailable as error:
+                fault = error
+        if fault and not found:
+            raise fault
+        return list(dict.fromkeys(found))
 
     def _settle(self) -> None:
         """Let writes that are under way land, so that none undoes what follows."""
@@ -144,13 +155,13 @@ class CacheControl:
 
     def _load(self, chain: Chain) -> int:
         first, *others = self._tiers().values()
-        return sum(place.copy_to(first, chain, with_pins=False) for place in others)
+        return sum(place.copy_to(first, chain) for place in others)
 
-    def _resolve(self, content: Content, model: str | None, space: Space) -> Chain:
+    def _resolve(self, content: Content, whose: Whose, space: Space) -> Chain:
         """`space` lacks its model."""
         ids = None if _needs_tokenizer(content) else checked_ids(content)
-        found = self._model(model, space.world_size)
-        tokens = self._tokenise(content, found) if ids is None else ids
+        found = self._model(whose.get("model"), space.world_size)
+        tokens = self._tokenise(content, found, whose) if ids is None else ids
         return Chain(replace(space, model=found.id, mla=found.mla), tokens)
 
     def _model(self, model: str | None, world_size: int) -> Registration:
@@ -158,10 +169,12 @@ class CacheControl:
 
     def _do(self, content: Content, whose: Whose, action: Callable[[Chain], int]) -> Outcome:
         if unknown := whose.keys() - Whose.__annotations__.keys():
-            raise InvalidRequest(f"unknown keyword {min(unknown)!r}; content goes with model, salt and world_size")
+            raise InvalidRequest(
+                f"unknown keyword {min(unknown)!r}; content goes with {', '.join(Whose.__annotations__)}"
+            )
         model = whose.get("model")
         space = checked_space("any" if model is None else model, whose.get("salt"), whose.get("world_size", 1))
-        chain = self._resolve(content, model, space)
+        chain = self._resolve(content, whose, space)
         if not (chunks := len(chain.tokens) // CHUNK_TOKENS):
             return Outcome(len(chain.tokens), 0, tiers=dict.fromkeys(self._places(), Held()))
         self._settle()
@@ -170,13 +183,15 @@ class CacheControl:
             len(chain.tokens), chunks, changed, {name: each.held(chain) for name, each in self._places().items()}
         )
 
-    def _tokenise(self, content: Content, model: Registration) -> Tokens:
+    def _tokenise(self, content: Content, model: Registration, whose: Whose) -> Tokens:
         if isinstance(content, str) and len(content) > _MOST_CHARACTERS:
             raise InvalidRequest(f"the text has {len(content):,} characters, and the most is {_MOST_CHARACTERS:,}")
         codec = self._codec_of(model)
         if isinstance(content, str):
             return checked_ids(codec.encode_rendered(content))
-        return codec.encode_chat(content).tokens
+        return codec.encode_chat(
+            content, tool_schemas(whose.get("tools")), None, whose.get("chat_template_kwargs")
+        ).tokens
 
     def _codec_of(self, model: Registration) -> ChatCodec:
         if not self._codec and model.name not in self._codecs:

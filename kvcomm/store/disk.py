@@ -67,7 +67,9 @@ class _Folder(Medium):
             found = (re.fullmatch(r"kvcomm-v(\d+)", each.name) for each in folder.glob("kvcomm-v*"))
             if (newest := max((int(each[1]) for each in found if each), default=0)) > VERSION:
                 raise ConfigError(f"the store at {folder} has format version {newest}; this kvcomm reads {VERSION}")
-            self._make_root()
+            folder.mkdir(parents=True, exist_ok=True)
+            if not (self._root.is_dir() or os.access(folder, os.W_OK)):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which may pass
                 raise ConfigError(f"can't keep a store in {folder}: {error.strerror}") from None

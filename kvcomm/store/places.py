@@ -9,6 +9,7 @@ from kvcomm.errors import Unavailable
 from kvcomm.prompt.index import Hit
 from kvcomm.store.keys import CHUNK_TOKENS
 from kvcomm.store.lists import Entry, add_entries, remove_entries
+from kvcomm.store.models import registered
 from kvcomm.store.passages import Passage, marked, runs_of, whole
 from kvcomm.store.prefixes import Chain
 from kvcomm.store.tier import Tier
@@ -21,6 +22,7 @@ class Held:
     prefix_tokens: int = 0  # from its start, exactly
     passage_tokens: int = 0  # anywhere in it, as movable text
     pinned: bool = False  # it has some, and all of that is pinned
+    available: bool = True  # False: the tier can't be reached, so nothing is known
 
 
 class Place(ABC):
@@ -47,7 +49,7 @@ class _Selection:
 
 
 class TierPlace(Place):
-    """A tier that is out of reach is `Unavailable`, and never an answer of nothing."""
+    """A change to a tier that is out of reach is `Unavailable`, and never passes for done."""
 
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
@@ -59,7 +61,10 @@ class TierPlace(Place):
             pinned = bool(values) and all(self.tier._pinned(values))
             return Held(self._prefix_tokens(content), sum(map(len, hits)), pinned)
 
-        return self.tier._surely(find)
+        try:
+            return self.tier._surely(find)
+        except Unavailable:
+            return Held(available=False)
 
     def pin(self, content: Chain, pinned: bool) -> int:
         return self.tier._surely(lambda: sum(self.tier._pin(self._select(content).keys, pinned)))
@@ -76,9 +81,24 @@ class TierPlace(Place):
     def clear(self) -> None:
         self.tier.clear()
 
-    def copy_to(self, target: "TierPlace", content: Chain, with_pins: bool) -> int:
+    def copy_to(self, target: "TierPlace", content: Chain) -> int:
+        return self._copy(self.tier._surely(partial(self._select, content)), target.tier)
+
+    def move_to(self, target: "TierPlace", content: Chain) -> int:
+        """Only what was copied is removed. That may uncover another passage with the same text, which then follows."""
+        changed = 0
+        while (selection := self.tier._surely(partial(self._select, content))).values:
+            changed += self._copy(selection, target.tier)
+            target.tier.pin(list(compress(selection.keys, self.tier._pinned(selection.keys))))
+            if not (removed := self.tier._surely(partial(self._remove, selection, force=True))):
+                break
+            changed += removed
+        return changed
+
+    def _copy(self, selection: _Selection, into: Tier) -> int:
         """If the target can't take it all, that is `Unavailable`."""
-        selection, into = self.tier._surely(lambda: self._select(content)), target.tier
+        for registration in registered(self.tier):
+            registration.write(into)
         copied, lost = 0, set()
         for key, there in zip(selection.values, into._has(selection.values), strict=True):
             if there and not key.startswith("passage/"):  # a record that is there may refer to parts that aren't
@@ -92,8 +112,6 @@ class TierPlace(Place):
         if not all(into._surely(lambda: into._has(wanted))):
             raise Unavailable(f"the store at {into._medium.location} has no room for all of it; nothing was removed")
         into._touch(selection.keys)
-        if with_pins:
-            into.pin(list(compress(selection.keys, self.tier._pinned(selection.keys))))
         return copied
 
     def _prefix_tokens(self, content: Chain) -> int:

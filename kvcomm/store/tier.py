@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -17,6 +18,7 @@ from kvcomm.store.base import Keys, KVStore, TierStats
 from kvcomm.store.encoding import LENGTH_BYTES, Blob, Damaged, Readable, data_offset, decode, encode
 
 _RETRY = 0.25  # seconds between tries to reach a medium that is out
+_MOST_OUTDATED = 100_000
 
 _Result = TypeVar("_Result")
 
@@ -71,6 +73,7 @@ class Tier(KVStore):
         self._medium = medium
         self._faults, self._last_fault = 0, ""
         self._out = threading.Lock()  # held for as long as the medium is out
+        self._outdated: deque[str] = deque(maxlen=_MOST_OUTDATED)  # to be deleted before it is used again
         self._closed = False
 
     def __repr__(self) -> str:
@@ -132,6 +135,12 @@ class Tier(KVStore):
 
     def _delete(self, keys: Keys) -> list[bool]:
         return self._each(self._medium.delete, keys)
+
+    def _outdate(self, keys: Keys) -> None:
+        """Delete keys: now, or else as soon as the medium is back."""
+        self._delete(keys)
+        if self._out.locked():
+            self._outdated.extend(keys)
 
     def _pinned(self, keys: Keys) -> list[bool]:
         return self._each(self._medium.pinned, keys)
@@ -208,6 +217,9 @@ def _await(reference: "weakref.ref[Tier]") -> None:
     while (tier := reference()) and not tier._closed:
         with suppress(*tier._medium.faults):
             tier._medium.usage()
+            while tier._outdated:
+                tier._medium.delete([tier._outdated[0]])
+                tier._outdated.popleft()
             logger.info("the store at {} is back", tier._medium.location)
             tier._out.release()
             return

@@ -83,12 +83,14 @@ class TieredStore(KVStore):
 
     def _set(self, keys: Keys, values: Sequence[Tensor]) -> list[bool]:
         first, *others = self._tiers
-        written = _replace([first], keys, values)
+        written = first._set(keys, values)
         if all(written):
-            self._copy_later(partial(_replace, others), keys, values)
+            self._copy_later(partial(_replace, others, written), keys, values)
             return written
         self.flush()  # the caller is owed the truth about the others, and earlier writes must land first
-        return list(map(any, zip(written, _replace(others, keys, values), strict=True)))
+        taken = _replace(others, written, keys, values)
+        first._outdate([key for key, here, anywhere in zip(keys, written, taken, strict=True) if anywhere and not here])
+        return taken
 
     def _has(self, keys: Keys) -> list[bool]:
         found = self._tiers[0]._has(keys)
@@ -106,7 +108,10 @@ class TieredStore(KVStore):
 
     def _delete(self, keys: Keys) -> list[bool]:
         self.flush()
-        return _any(tier._delete(keys) for tier in self._tiers)
+        deleted = _any(tier._delete(keys) for tier in self._tiers)
+        for tier in self._tiers:
+            tier._outdate(keys if tier._out.locked() else [])
+        return deleted
 
     def _pin(self, keys: Keys, pinned: bool) -> list[bool]:
         self.flush()
@@ -153,13 +158,13 @@ def tiers_of(store: KVStore) -> dict[str, Tier]:
     return named
 
 
-def _replace(tiers: Sequence[Tier], keys: Keys, values: Sequence[Tensor]) -> list[bool]:
-    """A tier that refuses a value mustn't go on serving the one before it."""
-    results = [[False] * len(keys)]
-    for tier in tiers:
-        results.append(tier._set(keys, values))
-        tier._delete([key for key, written in zip(keys, results[-1], strict=True) if not written])
-    return _any(results)
+def _replace(tiers: Sequence[Tier], taken: list[bool], keys: Keys, values: Sequence[Tensor]) -> list[bool]:
+    """Once any tier has `taken` a value, one that refuses it mustn't go on serving the one before."""
+    results = [tier._set(keys, values) for tier in tiers]
+    taken = _any([taken, *results])
+    for tier, written in zip(tiers, results, strict=True):
+        tier._outdate([key for key, here, anywhere in zip(keys, written, taken, strict=True) if anywhere and not here])
+    return taken
 
 
 def _fill(tiers: Sequence[Tier], keys: Keys, values: Sequence[Tensor]) -> None:

@@ -19,6 +19,7 @@ class Served:
     llm: LLMChat
     url: str
     http: httpx.Client
+    server: object
 
     def client(self, key="unused"):
         return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0)
@@ -45,7 +46,7 @@ def serve(make_llm):
         llm, listener = llm or make_llm(tiny_model(eos_token_id=10_000)), take_port("127.0.0.1", 0)
         server = server_for(create_app(llm, ServerSettings(**{"names": ("tiny",), **settings})), grace=1)
         listener.listen()
-        served = Served(llm, url_of(listener), httpx.Client(base_url=url_of(listener), timeout=60))
+        served = Served(llm, url_of(listener), httpx.Client(base_url=url_of(listener), timeout=60), server)
         running.append((server, threading.Thread(target=server.run, args=[[listener]]), served))
         running[-1][1].start()
         return served

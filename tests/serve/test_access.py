@@ -38,6 +38,15 @@ def test_a_named_request_shares_a_prompt_that_is_still_decoding_with_its_own_ten
     assert cached(served, "ann", 4) > 140
 
 
+def test_steady_traffic_under_one_request_name_still_commits(served):
+    named = {"extra_headers": {"X-KVComm-Request": "always"}}
+    with served.create(chat(2, "bam"), stream=True, max_tokens=1800, **named):
+        for _ in range(15):
+            served.create(chat(2, "dam"), max_tokens=1, **named)
+        cached(served, "any", **named)
+        assert cached(served, "any", 3) > 140
+
+
 def test_keys_are_needed_and_only_an_admins_controls_the_cache(serve):
     served = serve(**KEYS)
     for call in (lambda: served.create(chat(1, A), "eve"), served.client("an").models.list):
@@ -90,5 +99,6 @@ def test_the_cache_routes(serve, make_llm, tmp_path):
 
 
 def test_without_keys_a_page_from_another_site_is_refused(served):
-    assert served.http.post("/cache/clear", headers={"Origin": "https://example.com"}).status_code == 403
+    for origin in ("https://example.com", "http://[", "null"):
+        assert served.http.post("/cache/clear", headers={"Origin": origin}).status_code == 403
     assert served.http.post("/cache/clear").status_code == 200

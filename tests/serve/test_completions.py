@@ -192,6 +192,8 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(served, stream):
         ({"tools": [{"type": "function"}]}, r"tools\[0\].function"),
         ({"tool_choice": "required"}, "can't be forced"),
         ({"messages": IMAGE}, "isn't text"),
+        ({"messages": [{"role": "assistant", "function_call": {}}]}, "function_call"),
+        ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "no place for tool_calls"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "x"}]}, r"messages\[0\].role"),
         ({"messages": [{"role": "user"}]}, "needs a string"),

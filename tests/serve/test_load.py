@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,33 @@ def test_a_fault_in_the_model_is_a_server_error_that_logs_no_prompt(serve):
     finally:
         logger.disable("kvcomm")
         logger.remove(sink)
+
+
+def test_calls_that_outlast_a_shutdowns_grace_get_errors_in_the_usual_shape(served):
+    served.llm.model.register_forward_hook(lambda *_: time.sleep(0.02))
+    stream = served.create(chat(1, "bam"), stream=True, max_tokens=LONG)
+    with ThreadPoolExecutor(1) as thread:
+        whole = thread.submit(served.create, chat(2, "bam"), max_tokens=LONG)
+        eventually(lambda: served.metric("queue_calls") == 2)
+        served.server.should_exit = True
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert whole.exception().status_code == 503
+
+
+def test_overdue_audits_delay_a_reply_by_one_chunk_more_than_the_call_took(served, monkeypatch):
+    backlog, chunks = served.llm.engine._worker.backlog, []
+
+    def hour_long_chunk(gives_way):
+        chunks.append(1)
+        backlog.seconds += 3600
+
+    monkeypatch.setattr(served.llm.engine._worker, "_rest", lambda: time.sleep(0.001))
+    monkeypatch.setattr(type(backlog), "__bool__", lambda _: len(chunks) < 100)
+    monkeypatch.setattr(backlog, "step", hour_long_chunk)
+    for _ in range(7):
+        served.create(chat(1, "bam"))
+    assert len(chunks) == 3
 
 
 def test_32_clients_of_which_some_hang_up_leave_no_state_and_starve_no_audit(serve, make_llm, kvcomm, model_folder):

@@ -15,7 +15,7 @@ from safetensors.torch import load, load_file
 
 import kvcomm
 from kvcomm import ConfigError, KVCommConfig, Unavailable
-from kvcomm.store import DiskStore, RedisStore, open_store
+from kvcomm.store import DiskStore, MemoryStore, RedisStore, TieredStore, open_store
 from tests.programs import eventually, free_port
 
 GRID = torch.arange(24.0).view(2, 3, 4)
@@ -185,6 +185,24 @@ def test_a_store_opens_on_a_full_disk(tmp_path, monkeypatch):
     assert store.set("a", GRID)
 
 
+def test_tiers_keep_a_value_that_all_refuse_to_replace_and_never_serve_one_that_was_replaced(redis_server):
+    with TieredStore(
+        [upper := MemoryStore("50kB"), lower := RedisStore(redis_server.url, "50kB", timeout=0.2)]
+    ) as store:
+        store.set("k", GRID)
+        assert not store.set("k", torch.zeros(50_000))
+        assert torch.equal(store.get("k"), GRID)
+        store.flush()
+        redis_server.hang()
+        assert not lower.stats()[0]["available"]
+        assert store.set("k", -GRID)
+        store.flush()
+        redis_server.resume()
+        eventually(lambda: lower.stats()[0]["available"])
+        upper.clear()
+        assert store.get("k") is None
+
+
 def test_a_server_that_evicts_or_is_full_by_its_own_limit(redis_server):
     store = RedisStore(redis_server.url)
     store.batch_set(["a", "b"], [GRID] * 2)
@@ -228,6 +246,9 @@ def test_a_wrong_place_is_refused_by_name(tmp_path, redis_server):
         ("redis:/localhost", "no kind of store"),
         (f"{tmp_path} cap=1,5GB", "a size such as"),
         ([tmp_path, tmp_path], "twice"),
+        ("me:hunter2@localhost:6379", "^localhost:6379 looks like a server"),
+        *((f"{tmp_path}{option}", "options are cap") for option in (" size=20GB", ",cap=20GB", " cap 20GB")),
+        (f"{tmp_path} cap=20", "give a unit"),
         ("", "expected a folder"),
         (redis_server.url.replace("hunter2", "other"), "invalid username-password"),
         (f"{redis_server.url}?colour=red", "is no URL"),

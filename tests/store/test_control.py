@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -202,3 +203,46 @@ def test_the_command_looks_after_a_store_that_an_engine_filled(kvcomm, model_fol
         status, out, err = kvcomm("cache", *arguments)
         assert (status, out, err.count("\n")) == (1, "", 1)
         assert words in err
+
+
+def test_a_move_removes_only_what_it_copied_and_takes_the_registration_along(make_llm, tmp_path):
+    near, far, documents = tmp_path / "near", tmp_path / "far", [f"{text(name, 200)} {A}" for name in "CD"]
+    with make_llm(config={"store": near}) as llm:
+        llm.preload(documents)
+    CacheControl([near, far], tokenizer()).move(A, to="disk2")
+    assert all(CacheControl(far, tokenizer()).lookup(each).tiers["disk"].passage_tokens > 390 for each in documents)
+
+
+def test_evicted_text_leaves_an_agents_conversation_too(make_llm):
+    llm = make_llm(policy="rotate")
+    llm.prefill(PROMPT)
+    llm.replay(chat(2, A), "bam dam")
+    llm.cache.evict(A)
+    turns = [*chat(2, A), {"role": "assistant", "content": "bam dam"}, {"role": "user", "content": "fam"}]
+    assert llm.prefill(turns).report.reused_tokens == 0
+
+
+def test_a_pinned_prefix_keeps_its_last_tokens_among_many_that_branch_from_it(make_llm):
+    llm = make_llm(config={"store": "memory"}, policy="prefix")
+    prompts = [chat(1, text("shared", 60), text(number, 30)) for number in range(14)]
+    for messages in prompts:
+        llm.prefill(messages)
+        if messages is prompts[2]:
+            pinned = llm.cache.pin(messages, tier="memory")
+    assert llm.cache.lookup(prompts[2]).tiers["memory"].prefix_tokens == pinned.tokens
+
+
+def test_a_tier_that_is_out_is_shown_as_such_and_the_others_are_controlled(cache, redis_server):
+    redis_server.stop()
+    outcome = cache.evict(B, tier="disk")
+    assert (outcome.changed > 0, [tier.available for tier in outcome.tiers.values()]) == (True, [True, False])
+    with pytest.raises(Unavailable):
+        cache.evict(PROMPT)
+
+
+def test_messages_go_with_their_tools_and_variables(make_llm):
+    own = copy.deepcopy(tokenizer())
+    own.chat_template = "{{ tools | tojson }}{{ mood }}" + own.chat_template
+    llm, options = make_llm(tokenizer=own), {"tools": [{"name": "f"}], "chat_template_kwargs": {"mood": "bam"}}
+    llm.prefill(PROMPT, **options)
+    assert (prefixes(llm.cache.lookup(PROMPT)), prefixes(llm.cache.lookup(PROMPT, **options))) == ([], ["engine"])

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from itertools import permutations
 from pathlib import Path
 
@@ -270,6 +271,34 @@ def test_a_document_that_any_process_preloaded_is_skipped(worker):
         first.preload([A, B])
     (llm := worker()).preload([A, B, C])
     assert llm.engine.stats()["calls"] == 1
+    llm.cache.clear("disk")
+    llm.preload(C)
+    assert (llm.engine.stats()["calls"], llm.cache.lookup(C).tiers["disk"].passage_tokens > 140) == (1, True)
+
+
+def test_a_tier_too_small_for_learned_state_causes_no_rewriting(worker, tmp_path):
+    llm = worker(["memory cap=50kB", str(tmp_path)], policy="learned")
+    train(llm, range(2))
+    shards = DiskStore(tmp_path).keys("learned/")
+    llm.engine.drain()
+    assert len(shards) == 1
+    assert DiskStore(tmp_path).keys("learned/") == shards
+
+
+def test_calls_that_wait_for_room_hold_no_buffer_and_leave_the_queue_when_cancelled(worker):
+    with worker(model=tiny_model(eos_token_id=10_000)) as first:
+        first.prefill(chat(1, A))
+    llm = worker(model=tiny_model(eos_token_id=10_000))
+    llm.engine._worker._most_tokens = 100
+    llm.model.register_forward_hook(lambda *_: time.sleep(0.01))
+    with llm.stream(chat(2, B), max_new_tokens=1500) as running:
+        next(running)
+        streams = [llm.stream(chat(1, A)) for _ in range(5)]
+        assert len(llm.engine._worker._waiting) == 5
+        assert not any(call.fetched.listings for call, _ in llm.engine._worker._waiting)
+        for stream in streams:
+            stream.close()
+        eventually(lambda: llm.engine._worker.load() == (0, 1), 5)
 
 
 def test_qcfuse_probes_digests_and_computes_early_layers_before_the_rest_is_read(worker, location, monkeypatch):

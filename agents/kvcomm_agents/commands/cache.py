@@ -55,6 +55,7 @@ def _by_content(name: str, about: str, extra: dict[str, Any]) -> None:
     ) -> None:
         content = _content(text, file, messages, ids)
         if own.pop("compute", False):
+            _check_folders(store)
             model = _compute(store, content, model, salt, own["dtype"])
         own.pop("dtype", None)
         with _opened(store) as opened:
@@ -89,9 +90,9 @@ _by_content(
 def clear(store: Store, tier: Tier = None, as_json: options.Json = False) -> None:
     """Remove all that kvcomm stored: every model and salt, pins, and learned state."""
     with _opened(store) as opened:
-        before = len(opened.keys())
+        before = _count_keys(opened)
         _control(opened).clear(tier)
-        removed = before - len(opened.keys())
+        removed = before - _count_keys(opened)
     show_json({"removed": removed}) if as_json else show(f"removed {removed:,} keys")
 
 
@@ -104,7 +105,15 @@ def stats(store: Store, as_json: options.Json = False) -> None:
     if as_json:
         show_json({"tiers": tiers, "keys": keys, "models": models})
         return
-    sizes = ([each["name"], each["location"], _megabytes(each["bytes"]), _megabytes(each["cap"])] for each in tiers)
+    sizes = (
+        [
+            each["name"],
+            each["location"],
+            _megabytes(each["bytes"]) if each["available"] else "out of reach",
+            _megabytes(each["cap"]),
+        ]
+        for each in tiers
+    )
     show_table("", ["tier", "location", "held", "cap"], sizes)
     rows = ([each["name"], each["id"][:12], each["dtype"], str(each["world_size"])] for each in models)
     show_table("", ["model", "id", "dtype", "ranks"], rows)
@@ -124,16 +133,26 @@ def verify(store: Store, as_json: options.Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _opened(store: list[str]) -> "KVStore":
+def _check_folders(store: list[str]) -> None:
     """A mistyped folder mustn't become a new store, which would then answer that it holds nothing."""
     for location in read_locations(store):
         if location.kind == "disk" and not os.path.isdir(os.path.expanduser(location.place)):
             raise ConfigError(f"there is no folder {location.place}")
 
+
+def _opened(store: list[str]) -> "KVStore":
+    _check_folders(store)
+
     from kvcomm.store import open_store
 
     with warnings.catch_warnings(action="ignore"):  # here, a server that is out is an error
         return open_store(store)
+
+
+def _count_keys(store: "KVStore") -> int:
+    from kvcomm.store.tiers import tiers_of
+
+    return sum(len(tier.keys()) for tier in tiers_of(store).values())
 
 
 def _control(store: "KVStore") -> "CacheControl":
@@ -185,10 +204,12 @@ def _show(outcome: "Outcome", as_json: bool) -> None:
     if as_json:
         show_json(asdict(outcome))
     elif not outcome.chunks:
-        show(f"{outcome.tokens} tokens are less than a chunk, so nothing was done")
+        show(f"{outcome.tokens} tokens are less than a chunk, which cache control leaves alone")
     else:
         rows = (
             [name, f"{held.prefix_tokens:,}", f"{held.passage_tokens:,}", "yes" if held.pinned else "no"]
+            if held.available
+            else [name, "out of reach", "", ""]
             for name, held in outcome.tiers.items()
         )
         title = f"{outcome.tokens:,} tokens; {outcome.changed:,} keys changed"

@@ -129,10 +129,12 @@ def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
         if state and os.path.exists(state):
             llm.engine.load(state)
         yield create_app(llm, blueprint.settings)
-        if state or blueprint.config.store:
-            llm.engine._worker.drain(timeout=blueprint.grace)
-        if state:
-            llm.engine._save(state)
+        for wait in (0, blueprint.grace) if state or blueprint.config.store else ():  # a kill may come while audits run
+            llm.engine._worker.drain(timeout=wait)
+            if state:
+                llm.engine._save(state)
+            if llm.engine._storage:
+                llm.engine._storage.outbox.flush()
 
 
 @contextmanager
