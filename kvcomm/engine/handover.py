@@ -85,8 +85,14 @@ class Transfer:
         roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(call.order, not report.reused_tokens)
         self._buffer._put(req_id, parcel_of(tokens, roi, origin, _by_token(call.buffer, len(tokens) - 1), note))
 
+    def expect(self, call: Call[Any]) -> KV:
+        """Make the call's buffer while the other side is still prefilling."""
+        call.fetched.buffer = call.order.variant.layout.allocate(call.room).touch()
+        return call.fetched.buffer
+
     def receive(self, call: Call[Any], req_id: str, timeout: float | None = None) -> Received | None:
-        order, policy = call.order, call.order.policy
+        order, policy, buffer = call.order, call.order.policy, call.fetched.buffer or self.expect(call)
+        call.fetched.buffer = None
         exact = not policy.moves_kv or policy == Learned(max_kl=0)
 
         def accept(header: Header) -> Callable[[Iterator[Tensor]], Received]:
@@ -100,7 +106,7 @@ class Transfer:
                 raise InvalidRequest(
                     f"the entry {req_id!r:.80} lacks the shape, the dtype or the report of an engine's"
                 )
-            return partial(_read, call, header)
+            return partial(_read, call, header, buffer)
 
         return self._buffer._take(req_id, self._timeout if timeout is None else timeout, accept)
 
@@ -109,8 +115,8 @@ class Transfer:
         return Origin(f"{self.model_id} {variant}".strip(), salt, exact)
 
 
-def _read(call: Call[Any], header: Header, tensors: Iterator[Tensor]) -> Received:
-    buffer, prompt = call.order.variant.layout.allocate(call.room), call.order.prompt
+def _read(call: Call[Any], header: Header, buffer: KV, tensors: Iterator[Tensor]) -> Received:
+    prompt = call.order.prompt
     for target, tensor in zip(_by_token(buffer, len(header.tokens) - 1), tensors, strict=True):
         copy_quietly(target, tensor)
     spans = (Span(**each) for each in header.note["spans"])

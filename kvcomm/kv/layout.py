@@ -14,6 +14,7 @@ from torch import Tensor
 from kvcomm.kv.rope import Rotation
 
 _TENSOR_OVERHEAD = 512  # bytes of bookkeeping that torch and Python keep for a view
+_PAGE = 4096
 
 
 class LayerKV(NamedTuple):
@@ -37,6 +38,12 @@ class KV:
     def read(self, layer: int, start: int, length: int) -> LayerKV:
         keys, values = self.layers[layer]
         return LayerKV(keys.narrow(2, start, length), values.narrow(2, start, length))
+
+    def touch(self) -> "KV":
+        """Have the host map all of its memory now, on one thread. The first touch costs more than a copy does."""
+        for tensor in (tensor for layer in self.layers for tensor in layer if tensor.is_cpu):
+            tensor.view(torch.uint8).numpy().reshape(-1)[::_PAGE] = 0
+        return self
 
     def view(self, start: int, length: int) -> "KV":
         return KV([self.read(layer, start, length) for layer in range(len(self.layers))])

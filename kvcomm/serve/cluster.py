@@ -15,7 +15,7 @@ from kvcomm.errors import ConfigError, KVCommError, first_line
 from kvcomm.serve.replica import Replica
 from kvcomm.serve.settings import Blueprint, ClusterConfig
 
-_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_ROUTER = "kvcomm.serve.router.TeamRouter"
 
 
 @contextmanager
@@ -50,11 +50,12 @@ def deployed(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None,
         ray.init(cluster.address or "local", logging_level=logging.WARNING, **({} if cluster.address else local))
     except (ConnectionError, ValueError) as error:
         raise ConfigError(f"can't use Ray at {cluster.address}: {first_line(error)}") from None
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     name = f"kvcomm-{uuid4().hex[:8]}"
     try:
         if not cluster.address:  # a cluster may grow, but here the replicas would wait for ever
             _check_room(ray.cluster_resources(), options["ray_actor_options"], replicas or 1)
-            serve.start(proxy_location="Disabled")
+            serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         try:
             handle = serve.run(deployment.bind(blueprint), name=name, route_prefix=None)
         except RuntimeError as error:

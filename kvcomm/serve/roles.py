@@ -22,6 +22,7 @@ from kvcomm.serve.service import Caller, Service
 HANDOVER_HEADER = "X-KVComm-Handover"
 _PROMPT_FIELDS = {"messages", "tools", "tool_choice", "chat_template_kwargs", "cache_salt"}
 _CONNECTING = 2.0  # seconds
+_FEW_CALLS = 8  # with more under way, none holds a buffer while it waits for a prefill side
 _RESTED = 5.0  # seconds, for which a prefill side that didn't answer is left alone
 
 
@@ -52,6 +53,7 @@ class Prefillers:
 
     def __init__(self, service: Service, metrics: Metrics) -> None:
         self._engine, self._urls, self._metrics = service.llm.engine, service.settings.prefill_urls, metrics
+        self._service = service
         timeout = httpx.Timeout(self._engine.config.transfer_timeout, connect=_CONNECTING)
         self._client = httpx.AsyncClient(timeout=timeout, limits=httpx.Limits(max_connections=None), trust_env=False)
         self._teams, self._resting = Teams(), dict[str, float]()
@@ -61,7 +63,9 @@ class Prefillers:
         req_id, engine = uuid4().hex, self._engine
         if engine._storage:  # earlier replies, which this prompt may hold
             await asyncio.to_thread(engine._storage.outbox.flush, routine=False)
-        sent = await self._ask(call, body, caller, req_id)
+        assert engine._transfer
+        early = [asyncio.to_thread(engine._transfer.expect, call)] if self._service.calls <= _FEW_CALLS else []
+        sent, *_ = await asyncio.gather(self._ask(call, body, caller, req_id), *early)
         try:
             await asyncio.to_thread(engine._fetch, call, req_id if sent else None, 0)
         except InvalidRequest as error:

@@ -9,7 +9,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from kvcomm import KVCommError, LLMChat, Template
@@ -169,7 +169,9 @@ class StoreBench:
         yield from ((f"first token, {name}", median(found), "s") for name, found in times.items())
 
     def handover(self) -> Figures:
-        """A prefill in this process, and its reply in another, through Redis. Nothing is stored or reused."""
+        """A prefill in this process, and its reply in another that waits for it, through Redis.
+
+        Nothing is stored or reused."""
         if not self.redis:
             return
         config, runs = {"transfer": self.redis}, []
@@ -180,11 +182,15 @@ class StoreBench:
                 messages = [{"role": "user", "content": passages.take(self.tokens)}]
                 alone = llm.generate(messages, max_new_tokens=_REPLY_TOKENS, policy="dense")
                 llm.engine.reset()
-                started, call = perf_counter(), HandOverCall(llm._order(perf_counter(), messages))
+                call = HandOverCall(llm._order(perf_counter(), messages))
+                sent, decoding = (
+                    time() - (perf_counter() - call.order.started),
+                    other.submit(_decode, self.loading, config, messages),
+                )
                 llm.engine._hand_over(call, "bench")  # as `hand_over` does, which doesn't tell when its prefill ended
-                reply = other.submit(_decode, self.loading, config, messages).result()
-                cost = perf_counter() - started - (reply.elapsed - reply.ttft) - reply.deferred - call.ttft
-                runs.append((call.ttft, cost, reply.token_ids == alone.token_ids and reply.report == call.report))
+                asked, reply = decoding.result()
+                same = reply.token_ids == alone.token_ids and reply.report == call.report
+                runs.append((call.ttft, asked + reply.ttft - (sent + call.ttft), same))
             nbytes = llm.engine._executor.layout.bytes_per_token * self.tokens
         yield "prefill", median(prefill for prefill, _, _ in runs), "s"
         yield "from its end to the other's first token", (cost := median(cost for _, cost, _ in runs)), "s"
@@ -213,9 +219,9 @@ def _after_restart(loading: Loading, store: str, messages: list[dict[str, str]])
 
 
 def _decode(loading: Loading, config: dict[str, str], messages: list[dict[str, str]] | None) -> Any:
-    """The first use only loads the model, which later chats then share."""
+    """The first use only loads the model, which later chats then share. Later ones give their start and reply."""
     llm = open_chat(*loading, config=config, policy="prefix")
-    return messages and llm.generate(messages, handover="bench", max_new_tokens=_REPLY_TOKENS)
+    return messages and (time(), llm.generate(messages, handover="bench", max_new_tokens=_REPLY_TOKENS))
 
 
 def _first_tokens(llm: LLMChat, turns: list[Turn]) -> list[float]:
