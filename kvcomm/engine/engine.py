@@ -250,6 +250,7 @@ class KVCOMMEngine:
         self._worker.check_usable()
         if handover is not None:
             call.received = self._transfer_for(call, handover).receive(call, handover, timeout)
+        call.spare = None
         if self._storage and not call.received and self._worker.has_room():
             call.fetched = self._storage.fetch(call)
         return call

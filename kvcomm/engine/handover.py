@@ -87,12 +87,11 @@ class Transfer:
 
     def expect(self, call: Call[Any]) -> KV:
         """Make the call's buffer while the other side is still prefilling."""
-        call.fetched.buffer = call.order.variant.layout.allocate(call.room).touch()
-        return call.fetched.buffer
+        call.spare = call.order.variant.layout.allocate(call.room).touch()
+        return call.spare
 
     def receive(self, call: Call[Any], req_id: str, timeout: float | None = None) -> Received | None:
-        order, policy, buffer = call.order, call.order.policy, call.fetched.buffer or self.expect(call)
-        call.fetched.buffer = None
+        order, policy, buffer = call.order, call.order.policy, call.spare or self.expect(call)
         exact = not policy.moves_kv or policy == Learned(max_kl=0)
 
         def accept(header: Header) -> Callable[[Iterator[Tensor]], Received]:

@@ -37,6 +37,7 @@ class Worker:
         self._waiting: deque[tuple[Call[Any], Request]] = deque()
         self.backlog = Backlog(executor, memory)
         self._running: list[Running] = []
+        self._running_tokens = 0  # of their buffers
         found = executor.findings
         self._most_tokens = free_memory(found.devices) // 2 // (found.bytes_per_token or _NOMINAL_BYTES)
         self._process = os.getpid()
@@ -71,7 +72,7 @@ class Worker:
         """For one more call to fill a buffer from the store while it waits."""
         with self._changed:
             held = sum(call.room for call, _ in self._waiting if call.fetched.listings)
-        return held + sum(running.sequence.room for running in list(self._running)) < self._most_tokens
+        return held + self._running_tokens < self._most_tokens
 
     def load(self) -> tuple[int, int]:
         """How many calls are waiting, and how many have started."""
@@ -111,7 +112,8 @@ class Worker:
         with torch.no_grad():
             while not (self.stopped and not self._unfinished):
                 self._drop_cancelled()
-                room = sum(running.sequence.room for running in self._running) < self._most_tokens
+                self._running_tokens = sum(running.sequence.room for running in self._running)
+                room = self._running_tokens < self._most_tokens
                 if not self._unfinished:
                     self._rest()
                 elif self._waiting and (room or not self._running):

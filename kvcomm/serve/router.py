@@ -1,12 +1,14 @@
 """The rule by which Ray Serve chooses a replica."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from typing import Any
 
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 _MOST_TEAMS = 1 << 16
+
+_Call = tuple[ReplicaID, str]
 
 
 class TeamRouter(ConsistentHashRouter):
@@ -19,7 +21,8 @@ class TeamRouter(ConsistentHashRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._homes: OrderedDict[str, ReplicaID] = OrderedDict()  # by team, least recently seen first
-        self._calls: dict[str, ReplicaID] = {}  # under way; Ray's own counts lapse during a long prefill
+        self._calls: set[_Call] = set()  # under way; Ray's own counts lapse during a long prefill
+        self._ended: deque[_Call] = deque(maxlen=256)  # a quick one may end before it is reported as routed
         self._turn = 0
 
     async def choose_replicas(
@@ -31,7 +34,7 @@ class TeamRouter(ConsistentHashRouter):
         pending_request.routing_context.should_backoff = True
         home = self._homes.get(pending_request.metadata.session_id)
         self._turn += home is None  # so that teams that come at once, and see the same counts, are dealt out
-        first, load = self._turn % len(candidate_replicas), Counter(self._calls.values())
+        first, load = self._turn % len(candidate_replicas), Counter(replica for replica, _ in self._calls)
         ranked = sorted(
             candidate_replicas[first:] + candidate_replicas[:first],
             key=lambda each: (each.replica_id != home, load[each.replica_id]),
@@ -39,7 +42,8 @@ class TeamRouter(ConsistentHashRouter):
         return [[replica] for replica in ranked]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._calls[pending_request.metadata.internal_request_id] = replica_id
+        if (call := (replica_id, pending_request.metadata.internal_request_id)) not in self._ended:
+            self._calls.add(call)
         if team := pending_request.metadata.session_id:
             self._homes[team] = replica_id
             self._homes.move_to_end(team)
@@ -47,4 +51,5 @@ class TeamRouter(ConsistentHashRouter):
                 self._homes.popitem(last=False)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        self._calls.pop(internal_request_id, None)
+        self._calls.discard(call := (replica_id, internal_request_id))
+        self._ended.append(call)

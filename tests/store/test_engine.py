@@ -293,6 +293,7 @@ def test_calls_that_wait_for_room_hold_no_buffer_and_leave_the_queue_when_cancel
     llm.model.register_forward_hook(lambda *_: time.sleep(0.01))
     with llm.stream(chat(2, B), max_new_tokens=1500) as running:
         next(running)
+        next(running)
         streams = [llm.stream(chat(1, A)) for _ in range(5)]
         assert len(llm.engine._worker._waiting) == 5
         assert not any(call.fetched.listings for call, _ in llm.engine._worker._waiting)
