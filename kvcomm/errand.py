@@ -15,10 +15,10 @@ class _Abandoned(Exception):
 class Errand:
     """Work on a thread of its own. Whoever waits for it gives up after `timeout` seconds without a step.
 
-    From then until the thread comes back, it is in `stuck`.
+    From then until the thread comes back, it is in `stuck`, if that is given.
     """
 
-    def __init__(self, work: Callable[["Errand"], object], timeout: float, stuck: set["Errand"]) -> None:
+    def __init__(self, work: Callable[["Errand"], object], timeout: float, stuck: set["Errand"] | None = None) -> None:
         self._timeout, self._stuck, self._changed = timeout, stuck, threading.Condition()
         self._steps, self._ended, self._abandoned = 0, False, False
         threading.Thread(target=self._run, args=[work], name="kvcomm-errand", daemon=True).start()
@@ -37,9 +37,12 @@ class Errand:
             while not (until() or self._ended or self._abandoned):
                 steps = self._steps
                 if not self._changed.wait(self._timeout) and steps == self._steps and not self._ended:
-                    logger.warning("the store was silent for {} s, and is left alone until it answers", self._timeout)
                     self._abandoned = True
-                    self._stuck.add(self)
+                    if self._stuck is not None:
+                        logger.warning(
+                            "the store was silent for {} s, and is left alone until it answers", self._timeout
+                        )
+                        self._stuck.add(self)
 
     def _run(self, work: Callable[["Errand"], object]) -> None:
         try:
@@ -51,5 +54,6 @@ class Errand:
         finally:
             with self._changed:
                 self._ended = True
-                self._stuck.discard(self)
+                if self._stuck:
+                    self._stuck.discard(self)
                 self._changed.notify_all()

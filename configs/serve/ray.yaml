@@ -5,6 +5,9 @@ version: 1
 # The cluster that this machine is a node of. Without an address, a local Ray is started.
 address: auto
 
+# That of the application in Ray Serve. Starting again under one name replaces what a killed command left.
+name: kvcomm
+
 # Any options of Ray Serve's `@serve.deployment`.
 deployment:
   ray_actor_options: {num_cpus: 4, num_gpus: 1}

@@ -245,11 +245,11 @@ class KVCOMMEngine:
             else model_id(model, fingerprint(model, self._executor.layout))
         )
 
-    def _fetch(self, call: _Call, handover: str | None = None, timeout: float | None = None) -> _Call:
+    def _fetch(self, call: _Call, handover: str | None = None) -> _Call:
         """Take a hand-over, or else read the store. It runs on the caller's thread, so that no other call waits."""
         self._worker.check_usable()
         if handover is not None:
-            call.received = self._transfer_for(call, handover).receive(call, handover, timeout)
+            call.received = self._transfer_for(call, handover).receive(call, handover)
         call.spare = None
         if self._storage and not call.received and self._worker.has_room():
             call.fetched = self._storage.fetch(call)

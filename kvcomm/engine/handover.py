@@ -23,7 +23,6 @@ from kvcomm.errors import InvalidRequest
 from kvcomm.hf.executor import Executor
 from kvcomm.hf.sequence import Sequence
 from kvcomm.kv.layout import KV, copy_quietly
-from kvcomm.locations import read_locations
 from kvcomm.policies.base import Plan
 from kvcomm.policies.learned import Learned
 from kvcomm.transfer.buffer import LookupBuffer
@@ -71,11 +70,7 @@ class Transfer:
         self.model_id, self._timeout = model_id, config.transfer_timeout
         self._buffer: LookupBuffer = config.transfer
         if isinstance(config.transfer, str):
-            cap = read_locations(config.transfer)[0].cap
-            limits: dict[str, Any] = {"timeout": self._timeout, "ttl": self._timeout} | (
-                {} if cap is None else {"cap": cap}
-            )
-            self._buffer = LookupBuffer(config.transfer, **limits)
+            self._buffer = LookupBuffer(config.transfer, ttl=self._timeout, timeout=self._timeout)
 
     def send(self, call: HandOverCall, req_id: str) -> None:
         assert call.report
@@ -108,6 +103,10 @@ class Transfer:
             return partial(_read, call, header, buffer)
 
         return self._buffer._take(req_id, self._timeout if timeout is None else timeout, accept)
+
+    def discard(self, req_id: str) -> None:
+        """Free an entry that nobody will read, which would hold others back until it expired."""
+        self._buffer._take(req_id, 0, lambda _: lambda _: None)
 
     def _origin(self, order: Order, exact: bool) -> Origin:
         salt, variant = salt_and_variant(order.salt)

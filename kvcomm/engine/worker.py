@@ -69,9 +69,9 @@ class Worker:
             raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
 
     def has_room(self) -> bool:
-        """For one more call to fill a buffer from the store while it waits."""
+        """For one more call to fill a buffer from a store or a hand-over while it waits."""
         with self._changed:
-            held = sum(call.room for call, _ in self._waiting if call.fetched.listings)
+            held = sum(call.room for call, _ in self._waiting if call.fetched.listings or call.received)
         return held + self._running_tokens < self._most_tokens
 
     def load(self) -> tuple[int, int]:

@@ -1,40 +1,51 @@
 """Telling which team a call belongs to, from its text alone, so that a team's calls can go where its KV is."""
 
-import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 from uuid import uuid4
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from xxhash import xxh3_64_intdigest
 
-_SHINGLE, _SAMPLED = 8, 8  # words; and one shingle in this many is a mark
-_MOST_CHARACTERS = 1 << 16
-_MOST_MARKS = 1 << 18
-_SURE = 16  # shared marks, about 130 words; fewer count if they are half of the call's
+_SHINGLE, _SAMPLED = 32, 16  # bytes; and one shingle in this many is a mark
+_WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=_SHINGLE, dtype=np.uint64)
+_MOST_BYTES = 1 << 15
+_MOST_MARKS = 1 << 19
+
+
+class _Team(NamedTuple):
+    name: str
+    marks: int  # of its first call, which holds its task
 
 
 class Teams:
-    """A call joins the team with which it shares most text. System messages don't count: every team has the same."""
+    """A call joins a team if it repeats half of that team's first call, or if half of its own text is the team's.
+
+    System messages don't count: every team has the same.
+    """
 
     def __init__(self) -> None:
-        self._teams: OrderedDict[int, str] = OrderedDict()  # by mark, least recently seen first
+        self._teams: OrderedDict[int, _Team] = OrderedDict()  # by mark, least recently seen first
 
     def of(self, messages: object, scope: str, request: str | None) -> str:
         """Nothing is shared between scopes. Calls that name their `request` are known by that."""
         seed = xxh3_64_intdigest(scope.encode())
         if request:
             return f"{xxh3_64_intdigest(request.encode(), seed):x}"
-        words = " ".join(_texts(messages))[:_MOST_CHARACTERS].encode().split()
-        starts = (at for at in range(len(words) - _SHINGLE) if not zlib.crc32(words[at] + words[at + 1]) % _SAMPLED)
-        marks = {xxh3_64_intdigest(b" ".join(words[at : at + _SHINGLE]), seed) for at in starts}
-        votes = Counter(filter(None, map(self._teams.get, marks))).most_common(1)
-        team = votes[0][0] if votes and votes[0][1] >= min(_SURE, len(marks) / 2) else uuid4().hex
+        data = np.frombuffer(" ".join(_texts(messages)).encode()[:_MOST_BYTES].ljust(_SHINGLE), np.uint8)
+        hashes = sliding_window_view(data.astype(np.uint64), _SHINGLE) @ _WEIGHTS
+        marks = {each ^ seed for each in hashes[(hashes >> np.uint64(40)) % _SAMPLED == 0].tolist()}
+        votes = Counter(filter(None, map(self._teams.get, marks))).most_common()
+        known = (team for team, shared in votes if 2 * shared >= min(team.marks, len(marks)))
+        team = next(known, None) or _Team(uuid4().hex, len(marks))
         for mark in marks:
             self._teams[mark] = team
             self._teams.move_to_end(mark)
         while len(self._teams) > _MOST_MARKS:
             self._teams.popitem(last=False)
-        return team
+        return team.name
 
 
 def _texts(messages: object) -> Iterator[str]:

@@ -146,6 +146,8 @@ async def _from_all(handle: Any, request: Forwarded, timeout: float | None) -> l
     found = [
         (each[0]["status"], b"".join(part["body"] for part in each[1:])) for each in answers if isinstance(each, list)
     ]
+    if timeout is None and len(found) < len(answers):  # a change that one of them missed mustn't pass for done
+        raise Refusal("a replica didn't answer; try again", status=503, code="unavailable")
     if not found:
         raise Refusal("no replica answers", status=503, code="unavailable")
     return found

@@ -13,6 +13,7 @@ from loguru import logger
 from kvcomm.errors import ConfigError
 
 _KEEP_ALIVE = 75  # seconds; longer than clients keep an idle connection, so that none is closed under a new call
+_ENDINGS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def log_to_stderr() -> None:
@@ -54,10 +55,11 @@ def server_for(app: Any, grace: int) -> uvicorn.Server:
 
 
 def serve(app: Any, listener: socket.socket, grace: int, ready: Callable[[], None]) -> None:
-    """Returns after SIGINT or SIGTERM, once the calls under way have ended or `grace` seconds have passed."""
+    """Returns after a signal to end, once the calls under way have ended or `grace` seconds have passed."""
     server = server_for(app, grace)
+    heeded = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
     # uvicorn raises the signal again when it has stopped, which would end the process before its state is saved.
-    earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    earlier = {number: signal.signal(number, server.handle_exit) for number in heeded}
     try:
         with _explained(*listener.getsockname()[:2]):  # another server may have started on it meanwhile
             listener.listen()

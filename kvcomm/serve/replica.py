@@ -68,5 +68,7 @@ class Replica:
     def __del__(self) -> None:
         """Ray Serve calls it when the replica has no call left. What was learned then goes to the store."""
         if llm := getattr(self, "_llm", None):
-            llm.engine._worker.drain(timeout=self._grace)
+            if llm.engine._storage:  # first, because Ray's patience may end while audits run
+                llm.engine._storage.outbox.flush()
+            llm.engine._worker.drain(timeout=self._grace / 2)
             llm.close()

@@ -1,6 +1,9 @@
 """A server's two roles. The decode side takes the client's call, and asks a prefill side for its prompt."""
 
 import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
 from uuid import uuid4
 
 import httpx
@@ -23,7 +26,8 @@ HANDOVER_HEADER = "X-KVComm-Handover"
 _PROMPT_FIELDS = {"messages", "tools", "tool_choice", "chat_template_kwargs", "cache_salt"}
 _CONNECTING = 2.0  # seconds
 _FEW_CALLS = 8  # with more under way, none holds a buffer while it waits for a prefill side
-_RESTED = 5.0  # seconds, for which a prefill side that didn't answer is left alone
+_FLUSHING = 2.0  # seconds
+_SHORTEST_REST, _LONGEST_REST = 5.0, 300.0
 
 
 class Prefilling(Attended):
@@ -48,49 +52,82 @@ class Prefilling(Attended):
         return self._service.llm.engine._fetch(HandOverCall(self._service.order(self._body, self._caller, None)))
 
 
+@dataclass
+class _Side:
+    """One that failed is passed over, for twice as long each time in a row."""
+
+    url: str
+    rest: float = 0
+    until: float = 0
+
+    def failed(self, why: str) -> None:
+        if monotonic() >= self.until:  # calls that were under way together count once
+            self.rest = min(max(2 * self.rest, _SHORTEST_REST), _LONGEST_REST)
+            self.until = monotonic() + self.rest
+            logger.warning("the prefill side at {} is passed over for {:g} s: {}", self.url, self.rest, why)
+
+
 class Prefillers:
     """The decode side's view of the prefill sides. Whatever goes wrong with them, the call goes on without."""
 
     def __init__(self, service: Service, metrics: Metrics) -> None:
-        self._engine, self._urls, self._metrics = service.llm.engine, service.settings.prefill_urls, metrics
-        self._service = service
+        self._service, self._engine, self._metrics = service, service.llm.engine, metrics
         timeout = httpx.Timeout(self._engine.config.transfer_timeout, connect=_CONNECTING)
         self._client = httpx.AsyncClient(timeout=timeout, limits=httpx.Limits(max_connections=None), trust_env=False)
-        self._teams, self._resting = Teams(), dict[str, float]()
+        self._teams, self._sides = Teams(), list(map(_Side, service.settings.prefill_urls))
 
     async def fill(self, call: GenerateCall, body: ChatBody, caller: Caller) -> None:
         """Give the call what a prefill side computed, or else what the store has."""
-        req_id, engine = uuid4().hex, self._engine
-        if engine._storage:  # earlier replies, which this prompt may hold
-            await asyncio.to_thread(engine._storage.outbox.flush, routine=False)
-        assert engine._transfer
-        early = [asyncio.to_thread(engine._transfer.expect, call)] if self._service.calls <= _FEW_CALLS else []
-        sent, *_ = await asyncio.gather(self._ask(call, body, caller, req_id), *early)
-        try:
-            await asyncio.to_thread(engine._fetch, call, req_id if sent else None, 0)
-        except InvalidRequest as error:
-            logger.warning("a hand-over was refused: {}", error)
-            await asyncio.to_thread(engine._fetch, call)
+        if not (self._engine._worker.has_room() and await self._receive(call, body, caller)):
+            await asyncio.to_thread(self._engine._fetch, call)
         self._metrics.handovers.labels("received" if call.received else "computed").inc()
 
-    async def _ask(self, call: GenerateCall, body: ChatBody, caller: Caller, req_id: str) -> bool:
-        team, loop = self._teams.of(body.messages, call.order.salt, caller.request), asyncio.get_running_loop()
+    async def _receive(self, call: GenerateCall, body: ChatBody, caller: Caller) -> bool:
+        req_id, transfer, storage = uuid4().hex, self._engine._transfer, self._engine._storage
+        assert transfer
+        if not (sides := [side for side in self._sides if monotonic() >= side.until]):
+            return False
+        if storage:  # earlier replies, which this prompt may hold
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(storage.outbox.flush, routine=False), _FLUSHING)
+        early = [asyncio.to_thread(transfer.expect, call)] if self._service.calls <= _FEW_CALLS else []
+        try:
+            side, *_ = await asyncio.gather(self._ask(sides, call, body, caller, req_id), *early)
+            if isinstance(side, _Side):
+                try:
+                    call.received = await asyncio.to_thread(transfer.receive, call, req_id, 0)
+                except InvalidRequest as error:
+                    side.failed(str(error))
+                if call.received:
+                    side.rest = 0
+                else:
+                    side.failed("what it sent didn't arrive; the two sides need one --transfer")
+        finally:
+            call.spare = None
+            if not call.received:
+                asyncio.get_running_loop().run_in_executor(None, transfer.discard, req_id)
+        return call.received is not None
+
+    async def _ask(
+        self, sides: list[_Side], call: GenerateCall, body: ChatBody, caller: Caller, req_id: str
+    ) -> _Side | None:
+        team = self._teams.of(body.messages, call.order.salt, caller.request)
         fields = {**body.model_dump(include=_PROMPT_FIELDS), "policy": spec_of(call.order.policy)}
         named = {"Authorization": caller.authorization, "X-KVComm-Agent": caller.agent, HANDOVER_HEADER: req_id}
-        headers = {name: value.encode("latin-1") for name, value in named.items() if value}
+        headers = [(name.encode(), value.encode("latin-1")) for name, value in named.items() if value]
         # Each team has its own order of the prefill sides, which stays the same when one of them goes.
-        for url in sorted(self._urls, key=lambda url: xxh3_64_intdigest(f"{team} {url}".encode())):
-            if loop.time() < self._resting.get(url, 0):
-                continue
+        for side in sorted(sides, key=lambda side: xxh3_64_intdigest(f"{team} {side.url}".encode())):
             try:
-                response = await self._client.post(f"{url}/prefill", json=fields, headers=headers)  # type: ignore[arg-type]
+                response = await self._client.post(f"{side.url}/prefill", json=fields, headers=headers)
             except httpx.HTTPError as error:
-                self._resting[url] = loop.time() + _RESTED
-                logger.warning("the prefill side at {} didn't answer: {}", url, type(error).__name__)
-                if isinstance(error, httpx.ReadTimeout):
-                    return False
+                side.failed(type(error).__name__)
+                if isinstance(error, httpx.ReadTimeout):  # the call has waited long enough
+                    return None
             else:
                 if response.is_success:
-                    return True
-                logger.warning("the prefill side at {} answered {}", url, response.status_code)
-        return False
+                    return side
+                if response.status_code in (400, 401, 429):  # about this call, and not about the side
+                    logger.warning("the prefill side at {} answered {}", side.url, response.status_code)
+                else:
+                    side.failed(f"it answered {response.status_code}")
+        return None

@@ -7,12 +7,13 @@ from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 
 _MOST_TEAMS = 1 << 16
+_IMBALANCE = 4  # calls more than the idlest replica has, at which a team leaves its own
 
 _Call = tuple[ReplicaID, str]
 
 
 class TeamRouter(ConsistentHashRouter):
-    """A new team goes to the replica with the fewest calls, and stays there unless that one is full.
+    """A new team goes to the replica with the fewest calls, and stays there unless that one is overloaded.
 
     A hash alone would often leave one replica idle beside a busy one. The base class is still of use, because it never
     gives one call the replica that was chosen for another.
@@ -35,6 +36,8 @@ class TeamRouter(ConsistentHashRouter):
         home = self._homes.get(pending_request.metadata.session_id)
         self._turn += home is None  # so that teams that come at once, and see the same counts, are dealt out
         first, load = self._turn % len(candidate_replicas), Counter(replica for replica, _ in self._calls)
+        if home and load[home] >= min(load[each.replica_id] for each in candidate_replicas) + _IMBALANCE:
+            home = None
         ranked = sorted(
             candidate_replicas[first:] + candidate_replicas[:first],
             key=lambda each: (each.replica_id != home, load[each.replica_id]),

@@ -45,4 +45,5 @@ class ClusterConfig(Settings):
     """configs/serve/ray.yaml describes it."""
 
     address: str | None = None
+    name: str = "kvcomm"
     deployment: dict[str, Any] = Field(default_factory=dict)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvcomm.errors import ConfigError, InvalidRequest
-from kvcomm.locations import read_size, read_timeout
+from kvcomm.locations import read_locations, read_size, read_timeout
 from kvcomm.store.encoding import DTYPES
 from kvcomm.store.keys import checked_ids
 from kvcomm.transfer.entry import Header, Origin, parcel_of, tensors_in
@@ -18,6 +18,7 @@ from kvcomm.transfer.pipe import Parcel, Pipe, Result
 from kvcomm.transfer.redis import RedisPipe
 
 _LONGEST_ID, _LONGEST_WAIT = 1024, 86_400
+_DEFAULT_CAP = 4 * 10**9
 
 
 class Selected(tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]):
@@ -33,9 +34,11 @@ class LookupBuffer:
     """
 
     def __init__(
-        self, pipe: Pipe | str | None = None, *, cap: int | str = "4GB", ttl: float = 60, timeout: float = 30
+        self, pipe: Pipe | str | None = None, *, cap: int | str | None = None, ttl: float = 60, timeout: float = 30
     ) -> None:
-        self._cap, self._ttl, self._timeout = read_size(cap), read_timeout(ttl), read_timeout(timeout)
+        in_url = read_locations(pipe)[0].cap if isinstance(pipe, str) else None
+        self._cap = (in_url or _DEFAULT_CAP) if cap is None else read_size(cap)
+        self._ttl, self._timeout = read_timeout(ttl), read_timeout(timeout)
         if not isinstance(pipe, Pipe | str | None):
             raise ConfigError(f"pipe must be a LocalPipe, a RedisPipe or a URL, not {type(pipe).__name__}")
         self._pipe = RedisPipe(pipe) if isinstance(pipe, str) else pipe or LocalPipe()
@@ -59,9 +62,9 @@ class LookupBuffer:
         tokens = checked_ids(input_tokens)
         mask = _checked_mask(roi, len(tokens))
         key, value = (_of_mask(name, tensor, 4, mask) for name, tensor in (("key", key), ("value", value)))
-        if key.shape[0] != value.shape[0] or not len(key):
+        if key.shape[:3] != value.shape[:3] or not (len(key) and all(key.shape[2:] + value.shape[2:])):
             raise InvalidRequest(
-                f"key has the shape {list(key.shape)} and value {list(value.shape)}: their layers differ or are none"
+                f"key is {list(key.shape)} and value {list(value.shape)}: layers or heads differ, or are none"
             )
         if key.dtype != value.dtype:
             raise InvalidRequest(f"key has the dtype {key.dtype}, and value {value.dtype}")
@@ -82,7 +85,8 @@ class LookupBuffer:
 
         def accept(header: Header) -> Callable[[Iterator[Tensor]], Selected]:
             header.check(req_id, tokens, origin)
-            if len({(dtype, *shape) for dtype, shape in header.kinds[: len(header.kinds) // 2 * 2]}) > 2:
+            layers = header.tensors[: len(header.tensors) // 2 * 2]
+            if layers != layers[:2] * (len(layers) // 2):
                 raise InvalidRequest(
                     f"the layers of the entry {req_id!r:.80} differ in shape, so only an engine reads it"
                 )

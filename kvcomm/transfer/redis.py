@@ -82,7 +82,7 @@ class RedisPipe(Pipe):
             except (*_FAULTS, EOFError) as error:
                 logger.warning("a fault in the pipe at {}: {}", self._location, first_line(error))
 
-        Errand(work, max(timeout, _LEAST_SILENCE), set()).wait()
+        Errand(work, max(timeout, _LEAST_SILENCE)).wait()
         if refusals:
             raise refusals[0]
         return results[0] if results else None

@@ -12,10 +12,13 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import openai
+import psutil
 import pytest
+import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 
@@ -36,13 +39,32 @@ def test_the_shipped_config_is_one_that_ray_serve_takes():
 
 
 @pytest.mark.slow
-def test_two_replicas(model_folder):
+@pytest.mark.parametrize("name", ["check_replicas", "check_cluster"])
+def test_on_ray(model_folder, name):
     namespaces = ["--unshare-net", "--unshare-pid", "--die-with-parent", "--dev-bind", "/", "/", "--proc", "/proc"]
     alone = [program("bwrap", "bubblewrap"), *namespaces]
     if subprocess.run([*alone, "true"], check=False).returncode:
         missing("a network namespace")
-    check = f"from tests.serve.test_ray import check_replicas; check_replicas({model_folder!r})"
+    check = f"from tests.serve.test_ray import {name}; {name}({model_folder!r})"
     subprocess.run([*alone, sys.executable, "-c", check], check=True, cwd=ROOT, timeout=600)
+
+
+def check_cluster(folder):
+    """The shipped config, on a Ray that was running before, with less hardware."""
+    head = [f"{sys.prefix}/bin/ray", "start", "--head", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
+    with TemporaryDirectory() as scratch:
+        subprocess.run([*head, "--disable-usage-stats"], check=True, stdout=subprocess.DEVNULL)
+        config = Path(scratch, "ray.yaml")
+        config.write_text((ROOT / "configs/serve/ray.yaml").read_text().replace("num_gpus: 1", "num_gpus: 0"))
+        flags = ["--model", folder, "--ray-config", str(config), "--store", scratch, "--port", "8000"]
+        with started_server([*flags, "--replicas", "1", "--replica-cpus", "1"]) as (url, server):
+            assert httpx.post(
+                f"{url}/chat/completions", json={"messages": chat(1, "bam"), "max_tokens": 2}, timeout=60
+            ).is_success
+            server.send_signal(signal.SIGHUP)
+            assert server.wait(120) == 0
+        ray.init("auto")
+        assert serve.status().applications == {}
 
 
 def check_replicas(folder):
@@ -71,6 +93,9 @@ def check_replicas(folder):
                 each for each, count in metric("time_to_first_token_seconds_count").items() if count > before[each]
             )
             return replica, response
+
+        listening = {each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}
+        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
 
         # The same API.
         wanted = stock.tokenizer.decode(stock_tokens(stock, chat(0, "bam"), 6), skip_special_tokens=True)

@@ -58,7 +58,10 @@ def test_a_prefill_side_that_is_of_no_use_costs_only_time(serve, make_llm, redis
     if fault == "no Redis":
         redis_server.stop()
     assert served.create(chat(1, A)).choices[0].message.content == stock_text(served.llm, chat(1, A))
-    assert served.metric("handovers_total", outcome="computed") == 1
+    served.create(chat(2, A))
+    assert served.metric("handovers_total", outcome="computed") == 2
+    assert prefill.metric("responses_total") == (2 if fault == "another key" else 1)
+    eventually(lambda: fault == "no Redis" or not redis_server.client.keys(), 10)
     with pytest.raises(openai.BadRequestError, match="context"):
         served.create(chat(1, text(1, 3000)))
     assert served.http.post("/prefill", json={}).status_code == 404
@@ -80,6 +83,17 @@ def test_calls_that_share_their_text_are_one_team_whatever_their_system_prompts(
     assert teams.of([3, {"content": [{"text": 1}, None]}], "", None) != teams.of("bad", "", None)
 
 
+def test_a_short_task_keeps_its_team_beside_long_replies_and_a_shared_preamble_makes_none():
+    teams, chinese = Teams(), "".join(chr(0x4E00 + number * number % 2999) for number in range(300))
+
+    def of(*passages):
+        return teams.of(chat(1, *passages), "", None)
+
+    assert all(of(text(task, 60)) == of(text(task, 60), text((task, "reply"), 300)) for task in range(50))
+    assert len({of(text("preamble", 250), text((task, "long"), 1000)) for task in range(20)}) == 20
+    assert of(chinese) == of(chinese, A)
+
+
 def test_flags_that_do_not_go_together(kvcomm, tmp_path):
     (cluster := tmp_path / "ray.yaml").write_text("address: auto")
     for arguments, words in [
@@ -87,6 +101,9 @@ def test_flags_that_do_not_go_together(kvcomm, tmp_path):
         (["--role", "prefill"], "--role and --transfer"),
         (["--role", "decode", "--transfer", "redis://x"], "--prefill-url"),
         (["--role", "decode", "--transfer", "redis://x", "--prefill-url", "x:8001"], "a base URL"),
+        (["--role", "decode", "--transfer", "redis://x", "--prefill-url", "http://x:8oo1/v1"], "a base URL"),
+        (["--replicas", 2, "--store", "memory"], "need a --store"),
+        (["--ray-config", cluster, "--store", "relative"], "whole path"),
         (["--replica-cpus", 1], "goes with --replicas"),
         (["--replicas", 2, "--state", tmp_path / "state"], "single server"),
         (["--ray-config", cluster], "need a --store"),

@@ -60,12 +60,12 @@ def test_an_entry_is_a_copy_and_is_read_once(pair, dtype, size):
 def test_the_reader_gets_the_tokens_that_are_in_both_masks(pair, only_roi):
     writer, reader = pair()
     (key, value, hidden), held, wanted = tensors(), TOKENS < 107, TOKENS % 2 == 0
-    given = (key[:, held], value[:, held, :1], hidden[held]) if only_roi else (key, value[:, :, :1], hidden)
+    given = (key[:, held], value[:, held, :, :4], hidden[held]) if only_roi else (key, value[..., :4], hidden)
     both = held & wanted
     writer.insert(TOKENS, held, *given, "a")
     assert same(
         reader.drop_select(TOKENS.tolist(), wanted.tolist(), "a", 1),
-        [key[:, both], value[:, both, :1], hidden[both], both],
+        [key[:, both], value[:, both, :, :4], hidden[both], both],
     )
     writer.insert(TOKENS[None], None, key, value, hidden[-1:], "b")
     assert same(reader.drop_select(TOKENS, wanted, "b", 1), [key[:, wanted], value[:, wanted], hidden[-1:], wanted])
@@ -166,7 +166,8 @@ def test_a_wrong_shape_or_dtype_is_refused_by_name():
         for change, words in [
             ({"key": key[0]}, "key has the shape"),
             ({"value": value[:, :9]}, "value has the shape"),
-            ({"value": value[:2]}, "layers differ"),
+            ({"value": value[:2]}, "layers or heads differ"),
+            ({"value": value[:, :, :1]}, "layers or heads differ"),
             ({"value": value.half()}, "key has the dtype torch.float32, and value torch.float16"),
             ({"key": key.long()}, "key has the dtype"),
             ({"key": None}, "key must be a tensor"),

@@ -42,6 +42,12 @@ def test_the_decode_side_computes_one_token_of_the_prompt_and_gives_the_stock_re
     assert (reply.report, reply.token_ids) == (report, stock_tokens(decode, chat(1, A), 12))
 
 
+def test_layers_of_several_shapes_are_not_stacked(side):
+    (llm := side(build("gemma4_text"))).hand_over(chat(1, A), "r1")
+    with pytest.raises(InvalidRequest, match="differ in shape"):
+        llm.engine.config.transfer.drop_select(stock_ids(llm.tokenizer, chat(1, A)), None, "r1", 0)
+
+
 def test_the_decode_side_may_start_first(side):
     prefill, decode = side(), side(transfer_timeout=60, store=None)
 

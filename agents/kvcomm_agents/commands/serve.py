@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from kvcomm import ConfigError, KVCommConfig
-from kvcomm.locations import redacted
+from kvcomm.locations import read_locations, redacted
 from kvcomm.serve.settings import Blueprint, ClusterConfig, ServerSettings
 from kvcomm_agents.commands import options
 from kvcomm_agents.policies import chosen_policy
@@ -92,7 +92,13 @@ def serve(
     )
     engine = options.engine_config(KVCommConfig.from_yaml(config) if config else None, memory, store) or KVCommConfig()
     if transfer := transfer or engine.transfer:  # replies' KV reaches the prefill side through the store
-        engine = KVCommConfig(**{**dict(engine), "transfer": transfer, "store": engine.store or transfer})
+        engine = KVCommConfig(
+            **{
+                **dict(engine),
+                "transfer": transfer,
+                "store": engine.store or re.sub(r"(?i)\s+cap\s*=\s*[\d.]+\s*[a-z]*", "", transfer),
+            }
+        )
     if bool(role) != bool(transfer):
         raise ConfigError("--role and --transfer go together")
     if state and not os.path.isdir(state.parent):
@@ -139,6 +145,12 @@ def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
 
 @contextmanager
 def _on_ray(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None, cpus: int | None) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if (
+        not cluster.address
+    ):  # Ray reads it on import. Without it, its ports, which need no key, are open to the network.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
     from kvcomm.hf.loading import ModelSource
     from kvcomm.serve.cluster import deployed
     from kvcomm.serve.gateway import create_gateway
@@ -148,7 +160,7 @@ def _on_ray(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None, 
         source.config()  # so that a wrong name is reported before Ray starts
     with TemporaryDirectory(prefix="kvcomm-store-") as folder:
         config = KVCommConfig(**{**dict(blueprint.config), "store": blueprint.config.store or folder})
-        with deployed(replace(blueprint, config=config), cluster, replicas, cpus) as handle:
+        with deployed(replace(blueprint, model=source.name, config=config), cluster, replicas, cpus) as handle:
             yield create_gateway(handle, blueprint.settings)
 
 
@@ -157,9 +169,14 @@ def _checked_role(role: str | None, urls: list[str] | None) -> str | None:
         raise ConfigError(f"--role is prefill or decode, got {role!r:.40}")
     if (role == "decode") != bool(urls):
         raise ConfigError("--role decode and --prefill-url go together")
-    if wrong := [url for url in urls or () if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?/v1/?", url)]:
+    if wrong := [url for url in urls or () if not _is_base_url(url)]:
         raise ConfigError(f"--prefill-url is a base URL such as http://host:8001/v1, got {redacted(wrong[0])!r:.80}")
     return role
+
+
+def _is_base_url(url: str) -> bool:
+    found = re.fullmatch(r"https?://(?:[\w.-]+|\[[\da-fA-F:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?/v1/?", url)
+    return found is not None and int(found[1] or 0) < 1 << 16
 
 
 def _cluster(
@@ -173,8 +190,11 @@ def _cluster(
     if flag := next((flag for flag, given in unsuited.items() if given), None):
         raise ConfigError(f"{flag} is for a single server, not for replicas")
     cluster = ClusterConfig.from_yaml(file) if file else ClusterConfig()
-    if cluster.address and not engine.store:
-        raise ConfigError("replicas on a cluster need a --store that every node reaches, such as redis://HOST")
+    stores = [each for each in read_locations(engine.store or "memory") if each.kind != "memory"]
+    if not stores and (cluster.address or engine.store):
+        raise ConfigError("these replicas need a --store that all of them reach, such as redis://HOST")
+    if cluster.address and any(each.kind == "disk" and not each.place.startswith(("/", "~")) for each in stores):
+        raise ConfigError("on a cluster, give a --store folder by its whole path")
     return cluster
 
 
