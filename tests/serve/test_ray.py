@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import grpc
 import httpx
 import openai
 import psutil
@@ -94,8 +95,14 @@ def check_replicas(folder):
             )
             return replica, response
 
-        listening = {each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}
-        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+        # Only the replicas listen beyond loopback, and they want a token.
+        listening = (each.laddr for each in psutil.net_connections() if each.status == "LISTEN")
+        ports = [address.port for address in listening if not address.ip.endswith("127.0.0.1")]
+        assert len(ports) <= 2
+        for port in ports:
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=30)
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
         # The same API.
         wanted = stock.tokenizer.decode(stock_tokens(stock, chat(0, "bam"), 6), skip_special_tokens=True)

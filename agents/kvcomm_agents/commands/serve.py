@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -146,10 +147,10 @@ def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
 @contextmanager
 def _on_ray(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None, cpus: int | None) -> Iterator[Any]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if (
-        not cluster.address
-    ):  # Ray reads it on import. Without it, its ports, which need no key, are open to the network.
+    if not cluster.address:
+        # Ray reads these on import. It then keeps to loopback, but for a port of each replica, which needs the token.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
 
     from kvcomm.hf.loading import ModelSource
     from kvcomm.serve.cluster import deployed
