@@ -1,8 +1,11 @@
 """SmolLM2-135M-Instruct in fp32, against stock transformers."""
 
 import json
+import os
 import random
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -66,15 +69,22 @@ def test_kvcomm_run_takes_the_math_team_through_a_question(real, capsys):
     assert calls[2]["reused_tokens"] > calls[1]["reused_tokens"] > 40
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/policies.md", "docs/store.md", "docs/deploy.md", "docs/sweeps.md"]
-)
+def python_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", ["docs/store.md", "docs/deploy.md"])
+def test_the_python_that_sets_up_its_own_engine_runs_and_its_assertions_hold(page, tmp_path):
+    assert "assert " in (program := python_in(page))
+    subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "TMPDIR": str(tmp_path)})
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/policies.md", "docs/sweeps.md"])
 def test_the_python_in_the_docs_runs(real, page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
     names = {}
     real.engine.reset()
-    exec("\n".join(blocks), names)
+    exec(python_in(page), names)
     assert names["llm"].engine.stats()["reused_tokens"] > 0
     assert capsys.readouterr().out
     names["llm"].engine.reset()
