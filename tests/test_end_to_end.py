@@ -75,7 +75,8 @@ def python_in(page):
 
 @pytest.mark.parametrize("page", ["docs/store.md", "docs/deploy.md"])
 def test_the_python_that_sets_up_its_own_engine_runs_and_its_assertions_hold(page, tmp_path):
-    assert "assert " in (program := python_in(page))
+    program = python_in(page)
+    assert "assert " in program
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "TMPDIR": str(tmp_path)})
 
 

@@ -52,7 +52,7 @@ def test_rows_on_both_sides_of_longropes_switch_and_one_that_crosses_it(make_llm
 
 def test_calls_join_and_leave_and_each_gets_the_tokens_that_it_gets_alone(make_llm):
     llm = make_llm(tiny_model(eos_token_id=10_000), policy="prefix")
-    calls = [(chat(seed, text(seed, 10 + 30 * seed)), limit) for seed, limit in enumerate([600, 30, 60, 20])]
+    calls = [(chat(seed, text(seed, 10 + 30 * seed)), limit) for seed, limit in enumerate([600, 200, 260, 150])]
     wanted, sizes = [stock_tokens(llm, *call) for call in calls], batch_sizes(llm)
     streams = [llm.stream(messages, max_new_tokens=limit) for messages, limit in calls]
     assert [stream.result.token_ids for stream in streams] == wanted
