@@ -1,56 +1,43 @@
-"""The `kvcomm` command. Each subcommand imports torch only once its cheap checks have passed."""
+"""The `kvcomm` command.
+
+Only the subcommand that is named is imported, and it imports torch only once its cheap checks have passed.
+"""
 
 import sys
 import warnings
-from importlib.metadata import version
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Annotated, NamedTuple
 
 import typer
 
-from kvcomm import KVCommError
-from kvcomm_agents.commands.cache import app as cache
-from kvcomm_agents.commands.check import check
-from kvcomm_agents.commands.clients import clients
-from kvcomm_agents.commands.demo import demo
-from kvcomm_agents.commands.quality import quality
-from kvcomm_agents.commands.replay import replay
-from kvcomm_agents.commands.run import run
-from kvcomm_agents.commands.serve import serve
-from kvcomm_agents.commands.speed import speed
-from kvcomm_agents.commands.store import store
-from kvcomm_agents.commands.sweep import report, sweep
-from kvcomm_agents.terminal import note
-
-app = typer.Typer(help="Run, serve and measure teams of LLM agents that share KV cache.", add_completion=False)
-bench = typer.Typer(help="Benchmarks.")
-app.command()(run)
-app.command()(serve)
-app.command()(demo)
-app.command()(check)
-app.add_typer(cache, name="cache")
-app.add_typer(bench, name="bench")
-bench.command()(speed)
-bench.command()(quality)
-bench.command()(sweep)
-bench.command()(report)
-bench.command()(replay)
-bench.command()(store)
-bench.command("serve")(clients)
+from kvcomm_agents.commands.helping import Sectioned
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print("kvcomm", version("kvcomm"))
-        raise typer.Exit
+class Subcommand(NamedTuple):
+    about: str
+    target: "str | Mapping[str, Subcommand]"  # MODULE.NAME in `commands`, of a function or a Typer; or a group
 
 
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
+COMMANDS = {
+    "run": Subcommand("Take questions through a team of agents.", "run.run"),
+    "serve": Subcommand("Serve a model behind OpenAI's chat API.", "serve.serve"),
+    "demo": Subcommand("Watch a team read a report, without and with shared KV.", "demo.demo"),
+    "check": Subcommand("Whether and how a model's KV can be moved.", "check.check"),
+    "cache": Subcommand("Look after a store.", "cache.app"),
+    "bench": Subcommand(
+        "Benchmarks.",
+        {
+            "speed": Subcommand("Time to first token, beside stock transformers.", "speed.speed"),
+            "quality": Subcommand("How far each policy strays from the stock model.", "quality.quality"),
+            "sweep": Subcommand("Accuracy, reuse and time on whole tasks.", "sweep.sweep"),
+            "report": Subcommand("Show a sweep's figures, and write them as HTML or CSV.", "sweep.report"),
+            "replay": Subcommand("Time to first token over recorded conversations.", "replay.replay"),
+            "store": Subcommand("What a store saves, and what it costs.", "store.store"),
+            "serve": Subcommand("Latency and throughput of a server under concurrent teams.", "clients.clients"),
+        },
+    ),
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -60,11 +47,62 @@ def main(arguments: list[str] | None = None) -> int:
         arguments = [*arguments, "--help"]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"kvcomm: {message}")
-            return int(typer.main.get_command(app).main(arguments, "kvcomm", standalone_mode=False) or 0)
-    except KVCommError as error:
-        note(f"kvcomm: {error}")
-        return 1
+            warnings.showwarning = lambda message, *_, **__: _complain(message)
+            return int(typer.main.get_command(app_for(arguments)).main(arguments, "kvcomm", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        note(f"kvcomm: {error.format_message()}")
+        _complain(error.format_message())
         return 2
+    except Exception as error:
+        from kvcomm import KVCommError
+
+        if not isinstance(error, KVCommError):
+            raise
+        _complain(error)
+        return 1
+
+
+def app_for(arguments: Sequence[str]) -> typer.Typer:
+    words = [each for each in arguments if not each.startswith("-")]  # no group has a flag that takes a value
+    app = _group("Run, serve and measure teams of LLM agents that share KV cache.", COMMANDS, words)
+    app.callback()(_options)
+    return app
+
+
+def _group(about: str, commands: Mapping[str, Subcommand], words: list[str]) -> typer.Typer:
+    """The subcommands that `words` don't name are there only to be listed."""
+    app = typer.Typer(help=about, add_completion=False, rich_markup_mode=None)  # rich would double the time of --help
+    for name, (summary, target) in commands.items():
+        if words[:1] != [name]:
+            app.command(name, short_help=summary)(lambda: None)
+        elif not isinstance(target, str):
+            app.add_typer(_group(summary, target, words[1:]), name=name, short_help=summary)
+        else:
+            module, attribute = target.split(".")
+            found = getattr(import_module(f"kvcomm_agents.commands.{module}"), attribute)
+            if isinstance(found, typer.Typer):
+                app.add_typer(found, name=name, short_help=summary)
+            else:
+                app.command(name, cls=Sectioned, short_help=summary)(found)
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("kvcomm", version("kvcomm"))
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _complain(message: object) -> None:
+    from kvcomm_agents.terminal import note
+
+    note(f"kvcomm: {message}")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from kvcomm.policies.registry import POLICIES
+from kvcomm_agents.tasks import TASKS
 from tests.support import text
 
 TEAM = """
@@ -133,12 +135,38 @@ def test_a_mistake_is_one_line_before_the_weights_load(kvcomm, team, no_weights,
     assert cause in err
 
 
-def test_the_installed_command_reports_a_mistake_without_importing_torch():
-    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("kvcomm"), "run", "nobody"]
+def started(*arguments):
+    """The installed command's result, and the packages that it imported."""
+    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("kvcomm"), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return done, set(re.findall(r"(?m)^import time:.*\| +(\w+)$", done.stderr))
+
+
+def test_the_installed_command_reports_a_mistake_without_importing_torch():
+    done, imported = started("run", "nobody")
     assert done.returncode == 1
     assert "kvcomm: 'nobody' is neither a file nor a shipped team (brief, choice," in done.stderr.splitlines()[-1]
-    assert " torch\n" not in done.stderr
+    assert "pydantic" in imported
+    assert "torch" not in imported
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [("--help", "bench"), ("--version", "kvcomm"), ("run --help", "Model:\n  --model"), ("bench --help", "speed")],
+)
+def test_help_and_version_import_nothing_that_is_slow(arguments, shown):
+    done, imported = started(*arguments.split())
+    assert (done.returncode, shown in done.stdout, "typer" in imported) == (0, True, True)
+    heavy = {"torch", "transformers", "numpy", "redis", "matplotlib", "fastapi", "ray", "jinja2"}
+    assert not imported & {*heavy, "kvcomm", "loguru", "pydantic", "yaml", "rich", "asyncio"}
+
+
+def test_the_help_of_run_names_every_task_and_policy(kvcomm):
+    assert {*TASKS, *POLICIES} <= set(re.findall(r"\w+", kvcomm("run", "--help")[1]))
+
+
+def test_a_misspelt_subcommand_gets_a_suggestion(kvcomm):
+    assert kvcomm("bench", "sped") == (2, "", "kvcomm: No such command 'sped'. Did you mean 'speed'?\n")
 
 
 def test_bench_speed_runs_every_method_on_text_that_is_new_in_every_request(kvcomm):

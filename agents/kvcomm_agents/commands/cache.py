@@ -17,6 +17,7 @@ from typer import Option
 from kvcomm import ConfigError, InvalidRequest, KVCommConfig
 from kvcomm.locations import read_locations
 from kvcomm_agents.commands import options
+from kvcomm_agents.commands.helping import Sectioned
 from kvcomm_agents.readers.text import open_text
 from kvcomm_agents.terminal import show, show_json, show_table
 
@@ -62,7 +63,7 @@ def _by_content(name: str, about: str, extra: dict[str, Any]) -> None:
             action: Callable[..., Outcome] = getattr(_control(opened), name)
             _show(action(content, model=model, salt=salt, world_size=world_size, **own), as_json)
 
-    app.command(name, help=about)(options.with_flags(command, extra))
+    app.command(name, cls=Sectioned, help=about)(options.with_flags(command, extra))
 
 
 _by_content("lookup", "How much of the content each tier holds.", {})

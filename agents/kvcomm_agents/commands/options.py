@@ -1,16 +1,16 @@
-"""Flags that several subcommands take, and what they stand for."""
+"""Flags that several subcommands take, and what they stand for. Importing it loads none of the library."""
 
+import os
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from kvcomm import ConfigError, KVCommConfig
-
 if TYPE_CHECKING:
-    from kvcomm import LLMChat
+    from kvcomm import KVCommConfig, LLMChat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL, _ANCHOR = "Model", "The anchor policy"
@@ -30,6 +30,7 @@ TrustRemoteCode = Annotated[
 Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. Default: a quarter of what is free.")]
 STORE_HELP = "A folder or a redis:// URL, optionally with a cap, as in '~/kv cap=20GB'. Repeat it for tiers."
 Store = Annotated[list[str] | None, Option(help=STORE_HELP)]
+State = Annotated[Path | None, Option(help="A file of learned state: loaded if it is there, and saved at the end.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
 MaxNewTokens = Annotated[int | None, Option(min=1, help="The longest reply, for every agent.")]
 RunCode = Annotated[bool, Option("--run-code", help="Run code that the model writes, in bubblewrap.")]
@@ -55,13 +56,30 @@ def given(**flags: Any) -> Mapping[str, Any]:
 
 
 def engine_config(
-    in_file: KVCommConfig | None, memory: str | None, store: list[str] | None = None
-) -> KVCommConfig | None:
-    flags = given(memory=memory, store=store or None)
+    in_file: "KVCommConfig | None", memory: str | None, store: list[str] | None = None, transfer: str | None = None
+) -> "KVCommConfig | None":
+    from kvcomm import KVCommConfig
+
+    flags = given(memory=memory, store=store or None, transfer=transfer or None)
     return KVCommConfig(**{**dict(in_file or ()), **flags}) if flags else in_file
 
 
+def check_state(state: Path | None) -> None:
+    """Before the model loads, and not after the run that it would have saved."""
+    from kvcomm import ConfigError
+
+    if state and not os.path.isdir(state.parent):
+        raise ConfigError(f"--state must be in a folder that exists; got {state}")
+
+
+def load_state(llm: "LLMChat", state: Path | None) -> None:
+    if state and os.path.exists(state):
+        llm.engine.load(state)
+
+
 def require_extra(extra: str, *modules: str) -> None:
+    from kvcomm import ConfigError
+
     if missing := [name for name in modules if not find_spec(name)]:
         raise ConfigError(f"this needs {missing[0]}: pip install 'kvcomm[{extra}]'")
 

@@ -41,9 +41,7 @@ def serve(
     config: Annotated[Path | None, Option(help="A YAML file of engine settings.")] = None,
     memory: options.Memory = None,
     store: options.Store = None,
-    state: Annotated[
-        Path | None, Option(help="A file of learned state: loaded if it is there, and saved at the end.")
-    ] = None,
+    state: options.State = None,
     grace: Annotated[int, Option(min=1, help="Seconds that a shutdown gives calls to end, and then audits.")] = 60,
     api_key: Annotated[
         list[str] | None,
@@ -102,8 +100,7 @@ def serve(
         )
     if bool(role) != bool(transfer):
         raise ConfigError("--role and --transfer go together")
-    if state and not os.path.isdir(state.parent):
-        raise ConfigError(f"--state must be in a folder that exists; got {state}")
+    options.check_state(state)
     cluster = _cluster(
         replicas, replica_cpus, ray_config, engine, {"--state": state, "--role prefill": settings.prefills}
     )
@@ -133,8 +130,7 @@ def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
     from kvcomm.serve.app import create_app
 
     with options.open_chat(blueprint.model, config=blueprint.config, **blueprint.loading) as llm:
-        if state and os.path.exists(state):
-            llm.engine.load(state)
+        options.load_state(llm, state)
         yield create_app(llm, blueprint.settings)
         for wait in (0, blueprint.grace) if state or blueprint.config.store else ():  # a kill may come while audits run
             llm.engine._worker.drain(timeout=wait)
