@@ -207,5 +207,5 @@ def test_a_mistake_in_the_command_is_one_line_before_any_model_loads(kvcomm, mon
         ]:
             status, _, err = kvcomm(*arguments)
             assert (status, err.count("\n"), words in err) == (1, 1, True)
-    monkeypatch.setattr("kvcomm_agents.commands.options.find_spec", lambda name: None)
+    monkeypatch.setattr("kvcomm_agents.extras.find_spec", lambda name: None)
     assert "kvcomm[serve]" in kvcomm("serve")[2]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -79,9 +78,10 @@ def load_state(llm: "LLMChat", state: Path | None) -> None:
 
 def require_extra(extra: str, *modules: str) -> None:
     from kvcomm import ConfigError
+    from kvcomm_agents.extras import lacking
 
-    if missing := [name for name in modules if not find_spec(name)]:
-        raise ConfigError(f"this needs {missing[0]}: pip install 'kvcomm[{extra}]'")
+    if missing := lacking(extra, *modules):
+        raise ConfigError(f"this needs {missing}")
 
 
 def with_flags(command: Callable[..., None], flags: Mapping[str, tuple[Any, Any]]) -> Callable[..., None]:

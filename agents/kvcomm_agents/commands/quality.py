@@ -1,13 +1,12 @@
 """`kvcomm bench quality`."""
 
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from kvcomm import ConfigError, InvalidRequest, KVCommConfig
+from kvcomm import InvalidRequest, KVCommConfig
 from kvcomm.errors import named_in_errors
 from kvcomm_agents.bench.cases import load_workload
 from kvcomm_agents.commands import options
@@ -40,8 +39,7 @@ def quality(
     config = KVCommConfig(**options.given(memory=memory))
     policies = read_policies(policy, options.given(max_kl=max_kl, threshold=threshold))
     if plot:
-        if not find_spec("matplotlib"):
-            raise ConfigError("--plot needs matplotlib: pip install 'kvcomm[plot]'")
+        options.require_extra("plot", "matplotlib")
         from kvcomm_agents.bench import plot as plotting
 
         plotting.check_plot_path(plot)

@@ -77,7 +77,7 @@ def serve(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Serve a model behind OpenAI's chat API, so that any agent framework shares KV by changing its base URL."""
-    options.require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
+    options.require_extra("serve", "fastapi", "uvicorn", "httpx", "prometheus_client")
     name = options.DEFAULT_MODEL if model is None else model
     settings = ServerSettings(
         names=tuple(dict.fromkeys([name, *(alias or ())])),
