@@ -24,6 +24,11 @@ class Location:
     cap: int | None
     namespace: str | None
 
+    @property
+    def uncapped(self) -> str:
+        """As a user would type it without a cap. It has any password."""
+        return self.place if self.namespace is None else f"{self.place} namespace={self.namespace}"
+
 
 def read_locations(where: object) -> list[Location]:
     given = list(where) if isinstance(where, list | tuple) else [where]

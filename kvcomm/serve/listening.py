@@ -27,9 +27,8 @@ def take_port(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once. It refuses connections until `serve`."""
     with _explained(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(
-            family, kind, protocol
-        )  # asyncio turns Nagle's delay off only if the protocol is named
+        # asyncio turns Nagle's delay off only if the protocol is named.
+        listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     return listener

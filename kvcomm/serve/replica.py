@@ -11,6 +11,7 @@ from kvcomm.hf.loading import silence_transformers
 from kvcomm.serve.app import create_app
 from kvcomm.serve.listening import log_to_stderr
 from kvcomm.serve.settings import Blueprint
+from kvcomm.serve.shutdown import wind_down
 
 Messages = list[Message]  # of ASGI
 
@@ -68,7 +69,5 @@ class Replica:
     def __del__(self) -> None:
         """Ray Serve calls it when the replica has no call left. What was learned then goes to the store."""
         if llm := getattr(self, "_llm", None):
-            if llm.engine._storage:  # first, because Ray's patience may end while audits run
-                llm.engine._storage.outbox.flush()
-            llm.engine._worker.drain(timeout=self._grace / 2)
+            wind_down(llm.engine, self._grace / 2)
             llm.close()

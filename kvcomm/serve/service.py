@@ -105,7 +105,8 @@ class Service:
     def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> list[Choice]:
         """Tokenise, and make a call for each choice. Nothing is submitted yet."""
         llm, tools, order = self.llm, body.offered_tools, self.order(body, caller, request)
-        if any(token >= llm._codec.backend.get_vocab_size() for token in body.steering.logit_bias):
+        steering = body.steering
+        if any(token >= llm._codec.backend.get_vocab_size() for token in steering.logit_bias):
             raise Refusal("logit_bias has an id that is no token of this model", "logit_bias")
         limits = (
             body.max_tokens,
@@ -114,17 +115,13 @@ class Service:
             llm.engine._executor.context_length,
         )
         sampling = Sampling(min(filter(None, limits)), body.temperature, body.top_p or 1, None, tuple(body.stop))
-        choices = []
+        names, choices = [tool["function"]["name"] for tool in tools], []
+        most_tools = None if body.parallel_tool_calls else 1
         for index in range(body.n):
             seed = None if body.seed is None else (body.seed + index) % (1 << 63)
-            call = llm._decoding(order, replace(sampling, seed=seed), body.steering)
+            call = llm._decoding(order, replace(sampling, seed=seed), steering)
             call.brisk = True
-            reader = (
-                ToolReader(self._syntax, [tool["function"]["name"] for tool in tools])
-                if tools and self._syntax
-                else None
-            )
-            most_tools = None if body.parallel_tool_calls else 1
+            reader = ToolReader(self._syntax, names) if names and self._syntax else None
             choices.append(Choice(index, call, llm._codec.backend, body.logprobs, reader, most_tools))
         return choices
 

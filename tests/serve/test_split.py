@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from kvcomm import ConfigError
 from kvcomm.serve.affinity import Teams
 from kvcomm_agents.bench.server import started_server
 from tests.programs import eventually, free_port
@@ -47,6 +48,17 @@ def test_prefill_in_another_process_gives_the_same_tokens_and_killing_it_loses_n
             found = [response.choices[0].message.content for response in responses]
     assert found == [stock_text(llm, messages) for messages in prompts]
     assert served.metric("handovers_total", outcome="computed") == 6
+
+
+def test_the_transfer_server_is_the_default_store_with_its_namespace_and_without_its_cap(kvcomm, monkeypatch):
+    def refuse(*_, config, **__):
+        raise ConfigError(f"{config.store} | {config.transfer}")
+
+    monkeypatch.setattr("kvcomm_agents.commands.options.open_chat", refuse)
+    monkeypatch.setattr("kvcomm.serve.listening.log_to_stderr", lambda: None)
+    serve = ["serve", "--port", 0, "--role", "prefill", "--transfer", url := "redis://x CAP = 1.5 GB namespace=a"]
+    assert kvcomm(*serve)[2] == f"kvcomm: redis://x namespace=a | {url}\n"
+    assert kvcomm(*serve, "--store", "memory")[2] == f"kvcomm: ('memory',) | {url}\n"
 
 
 @pytest.mark.parametrize("fault", ["another model", "no Redis", "another key"])

@@ -89,16 +89,11 @@ def serve(
         prefills=_checked_role(role, prefill_url) == "prefill",
         prefill_urls=tuple(url.rstrip("/") for url in prefill_url or ()),
     )
-    engine = options.engine_config(KVCommConfig.from_yaml(config) if config else None, memory, store) or KVCommConfig()
-    if transfer := transfer or engine.transfer:  # replies' KV reaches the prefill side through the store
-        engine = KVCommConfig(
-            **{
-                **dict(engine),
-                "transfer": transfer,
-                "store": engine.store or re.sub(r"(?i)\s+cap\s*=\s*[\d.]+\s*[a-z]*", "", transfer),
-            }
-        )
-    if bool(role) != bool(transfer):
+    in_file = KVCommConfig.from_yaml(config) if config else None
+    engine = options.engine_config(in_file, memory, store, transfer) or KVCommConfig()
+    if engine.transfer:  # replies' KV reaches the prefill side through the store; the cap was the buffer's
+        engine = _with_store(engine, read_locations(engine.transfer)[0].uncapped)
+    if bool(role) != bool(engine.transfer):
         raise ConfigError("--role and --transfer go together")
     options.check_state(state)
     cluster = _cluster(
@@ -128,16 +123,12 @@ def serve(
 @contextmanager
 def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
     from kvcomm.serve.app import create_app
+    from kvcomm.serve.shutdown import wind_down
 
     with options.open_chat(blueprint.model, config=blueprint.config, **blueprint.loading) as llm:
         options.load_state(llm, state)
         yield create_app(llm, blueprint.settings)
-        for wait in (0, blueprint.grace) if state or blueprint.config.store else ():  # a kill may come while audits run
-            llm.engine._worker.drain(timeout=wait)
-            if state:
-                llm.engine._save(state)
-            if llm.engine._storage:
-                llm.engine._storage.outbox.flush()
+        wind_down(llm.engine, blueprint.grace, state)
 
 
 @contextmanager
@@ -156,9 +147,13 @@ def _on_ray(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None, 
     if not cluster.address:
         source.config()  # so that a wrong name is reported before Ray starts
     with TemporaryDirectory(prefix="kvcomm-store-") as folder:
-        config = KVCommConfig(**{**dict(blueprint.config), "store": blueprint.config.store or folder})
+        config = _with_store(blueprint.config, folder)
         with deployed(replace(blueprint, model=source.name, config=config), cluster, replicas, cpus) as handle:
             yield create_gateway(handle, blueprint.settings)
+
+
+def _with_store(config: KVCommConfig, default: str) -> KVCommConfig:
+    return KVCommConfig(**{**dict(config), "store": config.store or default})
 
 
 def _checked_role(role: str | None, urls: list[str] | None) -> str | None:
