@@ -24,9 +24,8 @@ class Backlog:
         self.seconds = 0.0
 
     def __bool__(self) -> bool:
-        return (
-            self._memory.has_jobs() or self._busy
-        )  # in this order, because `step` sets one before it clears the other
+        # In this order, because `step` sets one before it clears the other.
+        return self._memory.has_jobs() or self._busy
 
     def let_pass(self) -> bool:
         """Count a finished call. Returns whether the backlog is overdue."""

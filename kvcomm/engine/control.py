@@ -9,7 +9,7 @@ from kvcomm.engine.memory import Memory
 from kvcomm.engine.scope import scope
 from kvcomm.engine.storage import Storage
 from kvcomm.hf.variants import Variants
-from kvcomm.kv.segment import Segment
+from kvcomm.kv.segment import Match, Segment
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Part, Prompt
 from kvcomm.store.base import TierStats
@@ -96,10 +96,8 @@ class _EnginePlace(Place):
         self._memory, self._is_own = memory, is_own
 
     def held(self, content: Chain) -> Held:
-        if not self._is_own(content.space):
-            return Held()
-        prefix, runs = self._memory.find(content.tokens, _scope_of(content))
-        pinned = bool(prefix or runs) and self._memory.pinned.issuperset(self._segments(content))
+        prefix, runs = self._find(content)
+        pinned = bool(prefix or runs) and self._memory.pinned.issuperset(match._segment for match in (*prefix, *runs))
         return Held(prefix[-1].end if prefix else 0, sum(map(len, runs)), pinned)
 
     def pin(self, content: Chain, pinned: bool) -> int:
@@ -116,9 +114,12 @@ class _EnginePlace(Place):
     def clear(self) -> None:
         self._memory.clear()
 
+    def _find(self, content: Chain) -> tuple[tuple[Match, ...], tuple[Match, ...]]:
+        """Its prefix, and the runs in it."""
+        return self._memory.find(content.tokens, _scope_of(content)) if self._is_own(content.space) else ((), ())
+
     def _segments(self, content: Chain) -> set[Segment]:
-        found = self._memory.find(content.tokens, _scope_of(content)) if self._is_own(content.space) else ()
-        return {match._segment for matches in found for match in matches}
+        return {match._segment for matches in self._find(content) for match in matches}
 
 
 def _scope_of(content: Chain) -> str:

@@ -35,7 +35,6 @@ class Outbox:
     def __init__(self, limit: int, routine: Callable[[], None]) -> None:
         self.limit, self._routine = limit, routine
         self.urgent: Callable[[], bool] = lambda: False  # whether a call is waiting for its first token
-        self.dropped = 0
         self._writes: deque[Write] = deque()
         self._changed = threading.Condition()
         self._flushing, self._stopped, self._progress = 0, False, monotonic()
@@ -49,7 +48,6 @@ class Outbox:
             self._writes.append(write)
             while self._bytes() > self.limit:  # abandoned requests are the oldest
                 self._writes.remove(next(each for each in self._writes if each.segments))
-                self.dropped += 1
             self._changed.notify_all()
 
     def finish(self, request: Request, commit: bool) -> None:
@@ -111,7 +109,6 @@ class Outbox:
             self._give_way(write)
             write.run(lambda: self._give_way(write))
         except Exception as error:  # it costs later calls time, and no more
-            self.dropped += 1
             logger.warning("could not write to the store: {}", first_line(error))
         disband_team()  # merging learned state runs torch
         write.done.set()

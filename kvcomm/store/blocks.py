@@ -68,17 +68,22 @@ def unpack(layout: KVLayout, block: Block, value: Tensor | None, target: KV, pos
 
 
 def row_bytes(layer: LayerLayout) -> int:
-    return sum(tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in layer.tensors)
+    return sum(_widths(layer))
 
 
 def layer_views(layer: LayerLayout, rows: Tensor) -> LayerKV:
     """Bytes of [tokens, row] as keys and values."""
-    parts = rows.split([tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in layer.tensors], 1)
+    parts = rows.split(_widths(layer), 1)
     views = (
         part.view(tensor.dtype).unflatten(1, (tensor.heads, tensor.size)).transpose(0, 1)[None]
         for part, tensor in zip(parts, layer.tensors, strict=True)
     )
     return LayerKV(*views)
+
+
+def _widths(layer: LayerLayout) -> list[int]:
+    """The bytes of a token's keys, and of its values."""
+    return [tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in layer.tensors]
 
 
 def _views(layout: KVLayout, block: Block, value: Tensor) -> Iterator[tuple[int, LayerKV]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from math import inf
 from numbers import Integral
 from typing import Any
 
@@ -96,7 +97,7 @@ def resolve_keys(
     """
     tokens = checked_ids(token_ids)
     space = checked_space(model, salt, world_size, mla)
-    check_count("chunk_tokens", chunk_tokens, MOST_TOKENS)
+    _check_count("chunk_tokens", chunk_tokens, MOST_TOKENS)
     if len(tokens) // chunk_tokens * world_size > _MOST_KEYS:
         raise InvalidRequest(f"these tokens, chunks and ranks make more than {_MOST_KEYS:,} keys")
     return list(map(space.chunk_keys, space.chain(tokens, int(chunk_tokens))[1:]))
@@ -109,12 +110,16 @@ def checked_space(model: object, salt: object, world_size: Any, mla: object = Fa
         raise InvalidRequest(f"salt must be a string, got {salt!r:.60}")
     if not isinstance(mla, bool):
         raise InvalidRequest(f"mla must be True or False, got {mla!r:.60}")
-    check_count("world_size", world_size, _MOST_RANKS)
+    _check_count("world_size", world_size, _MOST_RANKS)
     return Space(model, salt or "", "", int(world_size), mla)
 
 
-def check_count(name: str, value: object, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+def is_count(value: object, most: float = inf) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and 1 <= int(value) <= most
+
+
+def _check_count(name: str, value: object, most: int) -> None:
+    if not is_count(value, most):
         raise InvalidRequest(f"{name} must be a whole number from 1 to {most:,}, got {value!r:.60}")
 
 

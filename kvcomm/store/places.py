@@ -56,8 +56,8 @@ class TierPlace(Place):
 
     def held(self, content: Chain) -> Held:
         def find() -> Held:
-            hits = self._hits(content, whole(self.tier, marked(self.tier, content.space, content.tokens)))
-            values = self._select(content).values
+            passages = self._passages(content)
+            hits, values = self._hits(content, whole(self.tier, passages)), self._select(content, passages).values
             pinned = bool(values) and all(self.tier._pinned(values))
             return Held(self._prefix_tokens(content), sum(map(len, hits)), pinned)
 
@@ -119,10 +119,13 @@ class TierPlace(Place):
             return content.stored(self.tier)[1]
         return CHUNK_TOKENS * sum(takewhile(bool, (all(self.tier._has(keys)) for keys in content.rank_keys)))
 
+    def _passages(self, content: Chain) -> list[Passage]:
+        return marked(self.tier, content.space, content.tokens)
+
     def _hits(self, content: Chain, passages: list[Passage]) -> list[Hit[Passage]]:
         return runs_of(passages, content.tokens, [range(len(content.tokens))])
 
-    def _select(self, content: Chain) -> _Selection:
+    def _select(self, content: Chain, passages: list[Passage] | None = None) -> _Selection:
         """All that the tier has of the content, even beyond a chunk that it has lost."""
         tier, space = self.tier, content.space
         values = [key for keys in content.rank_keys for key in keys]
@@ -135,7 +138,7 @@ class TierPlace(Place):
             if first_absent + length == len(content.tokens):
                 values.append(block.key)
                 entries.append(entry)
-        hits = self._hits(content, marked(tier, space, content.tokens))
+        hits = self._hits(content, self._passages(content) if passages is None else passages)
         for passage in dict.fromkeys(hit.item for hit in hits):
             values += [*passage.parts, passage.key]
             entries += passage.marks(space)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvcomm.errors import ConfigError, InvalidRequest
 from kvcomm.store.encoding import DTYPES
+from kvcomm.store.keys import is_count
 
 
 class PagePool:
@@ -27,7 +28,7 @@ class PagePool:
     ) -> None:
         if layout not in ("page_first", "layer_first"):
             raise ConfigError(f"layout must be page_first or layer_first, got {layout!r:.60}")
-        if not isinstance(shape, Sequence) or not shape or not all(map(_is_count, (pages, *shape))):
+        if not isinstance(shape, Sequence) or not shape or not all(map(is_count, (pages, *shape))):
             raise ConfigError(f"pages and each size of a page must be 1 or more, got {pages!r:.20} and {shape!r:.60}")
         if dtype not in DTYPES:
             raise ConfigError(f"a pool can't hold {dtype!r:.60}")
@@ -43,7 +44,3 @@ class PagePool:
         if not isinstance(index, Integral) or not 0 <= index < len(self):
             raise InvalidRequest(f"the pool's pages are 0 to {len(self) - 1}, got {index!r:.60}")
         return self.tensor.select(self._dimension, int(index))
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and int(value) > 0

@@ -89,7 +89,7 @@ class TieredStore(KVStore):
             return written
         self.flush()  # the caller is owed the truth about the others, and earlier writes must land first
         taken = _replace(others, written, keys, values)
-        first._outdate([key for key, here, anywhere in zip(keys, written, taken, strict=True) if anywhere and not here])
+        _outdate_refused(first, keys, written, taken)
         return taken
 
     def _has(self, keys: Keys) -> list[bool]:
@@ -159,12 +159,17 @@ def tiers_of(store: KVStore) -> dict[str, Tier]:
 
 
 def _replace(tiers: Sequence[Tier], taken: list[bool], keys: Keys, values: Sequence[Tensor]) -> list[bool]:
-    """Once any tier has `taken` a value, one that refuses it mustn't go on serving the one before."""
+    """Write to each of `tiers`. Returns which values any tier has, with those that an earlier one has `taken`."""
     results = [tier._set(keys, values) for tier in tiers]
     taken = _any([taken, *results])
     for tier, written in zip(tiers, results, strict=True):
-        tier._outdate([key for key, here, anywhere in zip(keys, written, taken, strict=True) if anywhere and not here])
+        _outdate_refused(tier, keys, written, taken)
     return taken
+
+
+def _outdate_refused(tier: Tier, keys: Keys, written: list[bool], taken: list[bool]) -> None:
+    """Once any tier has `taken` a value, one that refuses it mustn't go on serving the one before."""
+    tier._outdate([key for key, here, anywhere in zip(keys, written, taken, strict=True) if anywhere and not here])
 
 
 def _fill(tiers: Sequence[Tier], keys: Keys, values: Sequence[Tensor]) -> None:

@@ -171,7 +171,8 @@ class StoreBench:
     def handover(self) -> Figures:
         """A prefill in this process, and its reply in another that waits for it, through Redis.
 
-        Nothing is stored or reused."""
+        Nothing is stored or reused.
+        """
         if not self.redis:
             return
         config, runs = {"transfer": self.redis}, []

@@ -109,7 +109,7 @@ def _read_document(found: Json) -> Iterator[Conversation]:
     elif found.value and _is_log(found.value[0]):
         for number, log in enumerate(found.read_as(list[_Log], _FORM), 1):
             yield Conversation(f"{found.path}, conversation {number}", log)
-    else:
+    else:  # not as a `_Log`, whose errors would name a key `messages` that the file lacks, and no line
         yield Conversation(str(found.path), _Log(messages=found.read_as(list[_Message], _FORM)))
 
 

@@ -19,7 +19,9 @@ class Selection:
     It takes the first `limit` after `skip`, or, with a `seed`, a random sample of those after `skip`, in their order.
     """
 
-    def __init__(self, task: Task, path: Path, limit: int | None = None, skip: int = 0, seed: int | None = None):
+    def __init__(
+        self, task: Task, path: Path, limit: int | None = None, skip: int = 0, seed: int | None = None
+    ) -> None:
         self.task, self.path, self._skip, self._limit = task, path, skip, limit
         self._sample: set[int] | None = None
         # A pipe can be read only once.
