@@ -1,4 +1,7 @@
-"""A store in Redis or Valkey, which any number of machines may share. redis.lua keeps its accounts."""
+"""A store in Redis or Valkey, which any number of machines may share. redis.lua keeps its accounts.
+
+The client library is imported where it is used, so that an engine without a server never loads it.
+"""
 
 import re
 import warnings
@@ -7,10 +10,6 @@ from importlib.resources import files
 from io import BytesIO
 from itertools import compress
 from typing import Any
-
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from kvcomm.errors import ConfigError, first_line
 from kvcomm.locations import DEFAULT_TIMEOUT, read_size, read_timeout, redacted
@@ -34,13 +33,15 @@ class RedisStore(Tier):
     def __init__(
         self, url: str, cap: int | str | None = None, timeout: float = DEFAULT_TIMEOUT, namespace: str = "kvcomm"
     ) -> None:
+        from redis import AuthenticationError, ResponseError
+
         if not isinstance(namespace, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", namespace):
             raise ConfigError(f"a namespace is up to 64 letters, digits, dots and dashes, got {namespace!r:.60}")
         limit = None if cap is None else read_size(cap)
         super().__init__(server := _Server(url, limit, read_timeout(timeout), namespace))
         try:
             server.usage()
-        except (redis.AuthenticationError, redis.ResponseError) as error:
+        except (AuthenticationError, ResponseError) as error:
             cause = first_line(error).removeprefix("NEWER ")
             raise ConfigError(f"can't use the store at {server.location}: {cause}") from None
         except server.faults as error:
@@ -48,10 +49,21 @@ class RedisStore(Tier):
             warnings.warn(f"{self._unavailable()}; going on without it until it answers", stacklevel=2)
 
 
+def client_faults() -> tuple[type[Exception], ...]:
+    """What a client raises when the world fails it."""
+    from redis import RedisError
+
+    return RedisError, OSError
+
+
 def connect(url: str, timeout: float) -> Any:
     """A client that tries nothing twice, so that `timeout` is the longest silence that a caller sits through."""
+    from redis import Redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+
     try:
-        client = redis.Redis.from_url(
+        client = Redis.from_url(
             url,
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
@@ -69,10 +81,11 @@ def connect(url: str, timeout: float) -> Any:
 
 class _Server(Medium):
     kind = "redis"
-    faults = (redis.RedisError, OSError)
-    outages = (redis.ConnectionError, redis.TimeoutError, OSError)
 
     def __init__(self, url: str, cap: int | None, timeout: float, namespace: str) -> None:
+        import redis
+
+        self.faults, self.outages = client_faults(), (redis.ConnectionError, redis.TimeoutError, OSError)
         self._client = connect(url, timeout)
         self.location, self._base = redacted(url), f"{namespace}:v{VERSION}:"
         self._settings = [namespace, VERSION, "" if cap is None else cap, _DEFAULT_CAP]

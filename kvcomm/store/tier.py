@@ -27,8 +27,8 @@ class Medium(ABC):
     """Bytes by key, under a cap, with the least recently used evicted first. A write is whole or absent."""
 
     kind: ClassVar[str]
-    faults: ClassVar[tuple[type[Exception], ...]] = ()  # what its methods raise when the world fails them
-    outages: ClassVar[tuple[type[Exception], ...]] = ()  # those after which it isn't asked until `usage` answers
+    faults: tuple[type[Exception], ...] = ()  # what its methods raise when the world fails them
+    outages: tuple[type[Exception], ...] = ()  # those after which it isn't asked until `usage` answers
     location: str  # without any password
 
     @abstractmethod

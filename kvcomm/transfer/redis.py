@@ -9,18 +9,16 @@ from math import ceil
 from typing import Any
 from uuid import uuid4
 
-import redis
 from loguru import logger
 
 from kvcomm.errand import Errand
 from kvcomm.errors import ConfigError, KVCommError, Unavailable, first_line
 from kvcomm.locations import DEFAULT_TIMEOUT, read_locations, redacted
-from kvcomm.store.redis import connect
+from kvcomm.store.redis import client_faults, connect
 from kvcomm.transfer.entry import VERSION
 from kvcomm.transfer.pipe import Parcel, Pipe, Result
 
 _SCRIPT = files("kvcomm.transfer").joinpath("redis.lua").read_text("utf-8")
-_FAULTS = (redis.RedisError, OSError)
 _TICKET = 32  # characters
 _SLICE = 0.5  # seconds of one blocking wait; in between, a reader notices that the pipe was closed
 _POLL = 0.01
@@ -38,7 +36,7 @@ class RedisPipe(Pipe):
         self._base = f"{location.namespace or 'kvcomm'}:transfer{VERSION}:"
         self._script = self._client.register_script(_SCRIPT)
         self._own: dict[str, tuple[str, float]] = {}  # by ticket: the name, and when it expires
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed, self._faults = threading.Lock(), False, client_faults()
 
     def __repr__(self) -> str:
         return f"RedisPipe({self._location!r})"
@@ -79,7 +77,7 @@ class RedisPipe(Pipe):
                         return
             except KVCommError as error:
                 refusals.append(error)
-            except (*_FAULTS, EOFError) as error:
+            except (*self._faults, EOFError) as error:
                 logger.warning("a fault in the pipe at {}: {}", self._location, first_line(error))
 
         Errand(work, max(timeout, _LEAST_SILENCE)).wait()
@@ -95,7 +93,7 @@ class RedisPipe(Pipe):
     def close(self) -> None:
         with self._lock:
             own, self._own, self._closed = self._own, {}, True
-        with suppress(*_FAULTS):  # they expire
+        with suppress(*self._faults):  # they expire
             for ticket, (name, _) in own.items():
                 # One that a reader has claimed is that reader's to release.
                 header = self._client.lindex(f"{self._base}head:{name}", 0)
@@ -125,5 +123,5 @@ class RedisPipe(Pipe):
     def _surely(self) -> Iterator[None]:
         try:
             yield
-        except _FAULTS as error:
+        except self._faults as error:
             raise Unavailable(f"the pipe at {self._location} can't be used: {first_line(error)}") from None

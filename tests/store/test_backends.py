@@ -255,3 +255,9 @@ def test_a_wrong_place_is_refused_by_name(tmp_path, redis_server):
     ]:
         with pytest.raises(ConfigError, match=words):
             open_store(where)
+
+
+def test_the_client_library_is_loaded_only_for_a_server():
+    program = "import sys; from kvcomm import LLMChat, store, transfer; store.open_store(); transfer.LookupBuffer()"
+    found = subprocess.run([sys.executable, "-c", f"{program}; print('redis' in sys.modules)"], capture_output=True)
+    assert found.stdout == b"False\n", found.stderr
