@@ -96,13 +96,13 @@ class LookupBuffer:
 
     def stats(self) -> dict[str, int]:
         """`entries`, their `bytes`, and the `cap`."""
-        entries, nbytes = self._pipe.usage()
+        entries, nbytes = self._pipe._usage()
         return {"entries": entries, "bytes": nbytes, "cap": self._cap}
 
     def close(self) -> None:
         """Free what was inserted through this buffer's pipe and not read. Waiting readers get nothing."""
         self._closed = True
-        self._pipe.close()
+        self._pipe._close()
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +114,7 @@ class LookupBuffer:
         self._check(req_id)
         if parcel.nbytes > self._cap:
             raise InvalidRequest(f"the entry is {parcel.nbytes:,} bytes, and the buffer's cap is {self._cap:,}")
-        self._pipe.put(req_id, parcel, self._cap, self._ttl, self._timeout)
+        self._pipe._put(req_id, parcel, self._cap, self._ttl, self._timeout)
 
     def _take(
         self, req_id: str, timeout: float, accept: Callable[[Header], Callable[[Iterator[Tensor]], Result]]
@@ -127,7 +127,7 @@ class LookupBuffer:
             read = accept(header := Header.read(data))
             return lambda pieces: read(tensors_in(header, pieces))
 
-        return self._pipe.take(req_id, float(timeout), opened)
+        return self._pipe._take(req_id, float(timeout), opened)
 
     def _check(self, req_id: object) -> None:
         if self._closed:

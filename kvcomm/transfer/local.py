@@ -24,7 +24,7 @@ class LocalPipe(Pipe):
         self._changed = threading.Condition()
         self._closed = self._reaping = False
 
-    def put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
+    def _put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
         with self._changed:
             self._drop(name)
             if not self._changed.wait_for(lambda: self._closed or self._bytes + parcel.nbytes <= cap, timeout):
@@ -47,7 +47,7 @@ class LocalPipe(Pipe):
         if self._closed:
             raise Unavailable("the buffer was closed")
 
-    def take(
+    def _take(
         self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
     ) -> Result | None:
         with self._changed:
@@ -58,11 +58,11 @@ class LocalPipe(Pipe):
             self._drop(name)
         return read(iter(held.pieces))
 
-    def usage(self) -> tuple[int, int]:
+    def _usage(self) -> tuple[int, int]:
         with self._changed:
             return len(self._held), self._bytes
 
-    def close(self) -> None:
+    def _close(self) -> None:
         with self._changed:
             self._closed = True
             for name in list(self._held):

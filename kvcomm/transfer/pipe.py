@@ -19,19 +19,19 @@ class Pipe(ABC):
     """Parcels by name, each read once. Safe for any thread."""
 
     @abstractmethod
-    def put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
+    def _put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
         """In place of any with this name. It is `Unavailable` if no room under `cap` comes within `timeout`."""
 
     @abstractmethod
-    def take(
+    def _take(
         self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
     ) -> Result | None:
         """`accept` sees the header, and returns what reads the pieces. If it raises, the parcel stays."""
 
     @abstractmethod
-    def usage(self) -> tuple[int, int]:
+    def _usage(self) -> tuple[int, int]:
         """How many parcels are held, and their bytes."""
 
     @abstractmethod
-    def close(self) -> None:
+    def _close(self) -> None:
         """Free the unread parcels that were put through this object, and end the waits on it."""

@@ -41,7 +41,7 @@ class RedisPipe(Pipe):
     def __repr__(self) -> str:
         return f"RedisPipe({self._location!r})"
 
-    def put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
+    def _put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
         ticket, deadline, lifetime = uuid4().hex, time.monotonic() + timeout, ceil(1000 * ttl)
         writing = lifetime + ceil(1000 * DEFAULT_TIMEOUT)  # after which a killed writer's part is freed
         with self._surely():
@@ -60,7 +60,7 @@ class RedisPipe(Pipe):
             now = time.monotonic()
             self._own = {each: kept for each, kept in self._own.items() if kept[1] > now} | {ticket: (name, now + ttl)}
 
-    def take(
+    def _take(
         self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
     ) -> Result | None:
         deadline, results, refusals = time.monotonic() + timeout, list[Result](), list[KVCommError]()
@@ -85,12 +85,12 @@ class RedisPipe(Pipe):
             raise refusals[0]
         return results[0] if results else None
 
-    def usage(self) -> tuple[int, int]:
+    def _usage(self) -> tuple[int, int]:
         with self._surely():
             count, nbytes = self._run("usage")
         return count, nbytes
 
-    def close(self) -> None:
+    def _close(self) -> None:
         with self._lock:
             own, self._own, self._closed = self._own, {}, True
         with suppress(*self._faults):  # they expire
