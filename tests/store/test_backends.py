@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import random
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
