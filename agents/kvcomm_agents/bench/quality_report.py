@@ -8,19 +8,14 @@ import numpy as np
 import numpy.typing as npt
 
 from kvcomm_agents.bench.quality import Scored
+from kvcomm_agents.estimates import Estimate
 from kvcomm_agents.terminal import show, show_table
+
+__all__ = ["Estimate", "Summary", "show_summaries", "summarise"]
 
 _RESAMPLES = 1000
 
 _Columns = dict[str, npt.NDArray[np.float64]]
-
-
-class Estimate(NamedTuple):
-    """A figure, and its 95% interval."""
-
-    value: float
-    low: float
-    high: float
 
 
 class _Figure(NamedTuple):
@@ -74,12 +69,12 @@ def _estimate(calls: list[Scored], figure: Callable[[_Columns], float]) -> Estim
 
 
 def show_summaries(summaries: Sequence[Summary]) -> None:
-    def cell(estimate: Estimate, form: str) -> str:
-        return "{}\n({} to {})".format(*(format(value, form) for value in estimate))
-
     names = list(_FIGURES)
     for title, shown in (("Against the stock model", names[:4]), ("Cost", names[4:])):
-        rows = [[each.policy, *(cell(each.figures[name], _FIGURES[name].form) for name in shown)] for each in summaries]
+        rows = [
+            [each.policy, *(each.figures[name].shown(_FIGURES[name].form, "\n") for name in shown)]
+            for each in summaries
+        ]
         show_table(title, ["policy", *(_FIGURES[name].title for name in shown)], rows)
     show("Over the calls that had text to reuse, with 95% intervals. Times are medians.")
     show("Reused once warm: of the tokens with stored KV, in the later half of the cases.")
