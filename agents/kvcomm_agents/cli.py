@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from itertools import dropwhile
 from typing import Annotated, NamedTuple
 
 import typer
@@ -62,15 +63,20 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def app_for(arguments: Sequence[str]) -> typer.Typer:
-    words = [each for each in arguments if not each.startswith("-")]  # no group has a flag that takes a value
-    app = _group("Run, serve and measure teams of LLM agents that share KV cache.", COMMANDS, words)
+    app = _group("Run, serve and measure teams of LLM agents that share KV cache.", COMMANDS, arguments)
     app.callback()(_options)
     return app
 
 
-def _group(about: str, commands: Mapping[str, Subcommand], words: list[str]) -> typer.Typer:
-    """The subcommands that `words` don't name are there only to be listed."""
-    app = typer.Typer(help=about, add_completion=False, rich_markup_mode=None)  # rich would double the time of --help
+def _group(about: str, commands: Mapping[str, Subcommand], arguments: Sequence[str]) -> typer.Typer:
+    """The subcommands that `arguments` don't name are there only to be listed."""
+    words = list(dropwhile(lambda each: each.startswith("-"), arguments))  # no flag of a group takes a value
+    app = typer.Typer(
+        help=about,
+        add_completion=False,
+        add_help_option=not words or len(words) < len(arguments),  # to check one that is absent, typer imports pydantic
+        rich_markup_mode=None,  # rich would double the time of --help
+    )
     for name, (summary, target) in commands.items():
         if words[:1] != [name]:
             app.command(name, short_help=summary)(lambda: None)
