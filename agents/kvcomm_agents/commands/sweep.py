@@ -9,10 +9,8 @@ from typer import Argument, Option
 from kvcomm import ConfigError
 from kvcomm_agents.commands import options
 from kvcomm_agents.policies import read_policy_grid
-from kvcomm_agents.sandbox import sandbox_for
-from kvcomm_agents.sweeps.api import DEFAULT_POLICIES
 from kvcomm_agents.sweeps.journal import Journal
-from kvcomm_agents.sweeps.plan import make_plan, plan_blocks, runs_code
+from kvcomm_agents.sweeps.plan import DEFAULT_POLICIES, Variations, make_plan, plan_blocks, plan_sandbox
 from kvcomm_agents.sweeps.results import QUESTIONS_IN_REPORT, Results
 from kvcomm_agents.sweeps.rows import Result
 from kvcomm_agents.sweeps.tables import notes, tables
@@ -69,11 +67,7 @@ def sweep(
         _by_task("--limit", list(_split(limit)), int),
         _by_task("--skip", list(_split(skip)), int),
         seed if sample else None,
-        {
-            "topology": list(_split(topology)),
-            "size": _counts("--agents", agents),
-            "rounds": _counts("--rounds", rounds),
-        },
+        Variations(list(_split(topology)), _counts("--agents", agents), _counts("--rounds", rounds)),
         max_new_tokens,
     )
     teams = [each for block in blocks for each in block.teams.values()]
@@ -82,7 +76,7 @@ def sweep(
     if any(each.engine != teams[0].engine for each in teams):
         raise ConfigError("the teams share one engine, so their `engine` settings must be the same")
     engine = options.engine_config(teams[0].engine, memory)
-    sandbox = sandbox_for(runs_code(blocks), run_code, "--run-code")
+    sandbox = plan_sandbox(blocks, run_code, "--run-code")
     grid = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
     policies = read_policy_grid(policy or list(DEFAULT_POLICIES), {key: list(_split(grid[key])) for key in grid})
     plan = make_plan(blocks, policies, sandbox, temperature, seed)

@@ -10,17 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvcomm import ConfigError
-from kvcomm_agents.sandbox import sandbox_for
 from kvcomm_agents.sweeps.journal import Journal
-from kvcomm_agents.sweeps.plan import ByTask, TeamSpec, make_plan, plan_blocks, runs_code
+from kvcomm_agents.sweeps.plan import (
+    DEFAULT_POLICIES,
+    ByTask,
+    TeamSpec,
+    Variations,
+    make_plan,
+    plan_blocks,
+    plan_sandbox,
+)
 from kvcomm_agents.sweeps.results import Results
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
     from kvcomm.policies import Policy
     from kvcomm.policies.registry import PolicySpec
-
-DEFAULT_POLICIES = ("prefix", "anchor", "learned")
 
 
 def sweep(
@@ -54,12 +59,12 @@ def sweep(
         raise ConfigError(f"sweep takes an LLMChat, got {type(llm).__name__}")
     if not isinstance(inputs, Mapping):
         raise ConfigError("inputs must map tasks to files, as in {'gsm8k': 'test.jsonl'}")
-    variations = {"topology": _listed(topology), "size": _listed(agents), "rounds": _listed(rounds)}
+    variations = Variations(_listed(topology), _listed(agents), _listed(rounds))
     teams: ByTask[TeamSpec] = {} if team is None else {None: team}
     blocks = plan_blocks(
         inputs, teams, _by_task(limit), _by_task(skip), seed if sample else None, variations, max_new_tokens
     )
-    sandbox = sandbox_for(runs_code(blocks), run_code, "run_code=True")
+    sandbox = plan_sandbox(blocks, run_code, "run_code=True")
     plan = make_plan(blocks, _labelled(policies), sandbox, temperature, seed)
     model = {"name": llm.model.config.name_or_path or type(llm.model).__name__, "dtype": str(llm.model.dtype)}
     with ExitStack() as cleanup:

@@ -6,10 +6,10 @@ from itertools import product
 from math import inf
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from kvcomm import ConfigError
-from kvcomm_agents.sandbox import Sandbox
+from kvcomm_agents.sandbox import Sandbox, sandbox_for
 from kvcomm_agents.tasks import find_task
 from kvcomm_agents.tasks.selection import Selection
 from kvcomm_agents.teams.team import Team
@@ -17,9 +17,19 @@ from kvcomm_agents.teams.team import Team
 if TYPE_CHECKING:
     from kvcomm.policies import Policy
 
+DEFAULT_POLICIES = ("prefix", "anchor", "learned")
+
 _Value = TypeVar("_Value")
 TeamSpec = str | PathLike[str] | Mapping[str, Any]
 ByTask = Mapping[str | None, _Value]  # under None, the value for every other task
+
+
+class Variations(NamedTuple):
+    """Keys of a team's file, each with the values to try."""
+
+    topology: Sequence[str]
+    size: Sequence[int]
+    rounds: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -74,10 +84,9 @@ def plan_blocks(
     limits: ByTask[int],
     skips: ByTask[int],
     sample_seed: int | None,
-    variations: Mapping[str, Sequence[Any]],
+    variations: Variations,
     max_new_tokens: int | None,
 ) -> list[Block]:
-    """`variations` are keys of a team's file, each with the values to try."""
     paths = {find_task(name): Path(path).expanduser() for name, path in inputs.items()}
     if not paths:
         raise ConfigError("a sweep needs at least one task and its file")
@@ -97,8 +106,9 @@ def plan_blocks(
     return blocks
 
 
-def runs_code(blocks: Iterable[Block]) -> bool:
-    return any(each.questions.task.runs_code or any(team.runs_code for team in each.teams.values()) for each in blocks)
+def plan_sandbox(blocks: Iterable[Block], allowed: bool, switch: str) -> Sandbox | None:
+    needed = (each.questions.task.runs_code or any(team.runs_code for team in each.teams.values()) for each in blocks)
+    return sandbox_for(any(needed), allowed, switch)
 
 
 def make_plan(
@@ -121,9 +131,9 @@ def _for(task: str, setting: ByTask[_Value]) -> _Value | None:
     return own[0] if own else setting.get(None)
 
 
-def _vary(spec: TeamSpec, variations: Mapping[str, Sequence[Any]], max_new_tokens: int | None) -> dict[str, Team]:
+def _vary(spec: TeamSpec, variations: Variations, max_new_tokens: int | None) -> dict[str, Team]:
     base, name = Team.find(spec).with_limit(max_new_tokens), "team" if isinstance(spec, Mapping) else Path(spec).stem
-    tried = {key: values for key, values in variations.items() if values}
+    tried = {key: values for key, values in variations._asdict().items() if values}
     if tried.keys() & {"topology", "size"} and not base.topology:
         raise ConfigError(f"{name} has no `topology`, so neither that nor its size can be varied")
     teams = {}
