@@ -64,6 +64,7 @@ class RedisPipe(Pipe):
         self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
     ) -> Result | None:
         deadline, results, refusals = time.monotonic() + timeout, list[Result](), list[KVCommError]()
+        faults: tuple[type[Exception], ...] = (*self._faults, EOFError)
 
         def work(errand: Errand) -> None:
             try:
@@ -77,7 +78,7 @@ class RedisPipe(Pipe):
                         return
             except KVCommError as error:
                 refusals.append(error)
-            except (*self._faults, EOFError) as error:
+            except faults as error:
                 logger.warning("a fault in the pipe at {}: {}", self._location, first_line(error))
 
         Errand(work, max(timeout, _LEAST_SILENCE)).wait()

@@ -89,7 +89,7 @@ _by_content(
 
 @app.command()
 def clear(store: Store, tier: Tier = None, as_json: options.Json = False) -> None:
-    """Remove all that kvcomm stored: every model and salt, pins, and learned state."""
+    """Remove all that kvcomm stored. That is every model and salt, pins, and learned state."""
     with _opened(store) as opened:
         before = _count_keys(opened)
         _control(opened).clear(tier)
@@ -99,7 +99,7 @@ def clear(store: Store, tier: Tier = None, as_json: options.Json = False) -> Non
 
 @app.command()
 def stats(store: Store, as_json: options.Json = False) -> None:
-    """Each tier's size and cap, the keys by kind, and the registered models."""
+    """Each tier's size and cap, the keys by kind, and the models."""
     with _opened(store) as opened:
         models, tiers = _control(opened).models(), opened.stats()
         keys = Counter(key.partition("/")[0] if "/" in key else "other" for key in opened.keys())  # noqa: SIM118
