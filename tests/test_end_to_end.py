@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from kvcomm_agents.teams.meeting import meet
 from kvcomm_agents.teams.team import Team
 from tests.support import SMOLLM, error, logit_error, stock_ids, stock_pass, stock_tokens
 
+ROOT = Path(__file__).parents[1]
 QUESTION = (
     "A baker makes 24 rolls each morning and sells them in bags of 4. Each bag costs 3 pounds. "
     "How much does the baker earn in 5 mornings if every bag is sold?"
@@ -70,7 +72,7 @@ def test_kvcomm_run_takes_the_math_team_through_a_question(real, capsys):
 
 
 def python_in(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL))
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
 @pytest.mark.parametrize("page", ["docs/store.md", "docs/deploy.md"])
@@ -90,6 +92,32 @@ def test_the_python_in_the_docs_runs(real, page, capsys, tmp_path, monkeypatch):
     assert capsys.readouterr().out
     names["llm"].engine.reset()
     names["llm"].close()
+
+
+def readme_commands(start):
+    """The words after `start`, in blocks for the shell and in code within a line."""
+    text = (ROOT / "README.md").read_text().replace("\\\n", " ")
+    lines = "".join(re.findall(r"(?s)```(?:sh|bash|console)\n(.*?)```", text)).splitlines()
+    lines += re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", text))
+    found = (re.fullmatch(rf"(?s)(?:\$ )?(?:\.venv/bin/)?{start} (.+)", line.strip()) for line in lines)
+    return [shlex.split(each[1], comments=True) for each in found if each]
+
+
+def test_every_kvcomm_run_of_the_readme_runs(real, kvcomm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "questions.jsonl").write_text(json.dumps({"question": QUESTION}))
+    commands = readme_commands("kvcomm run")
+    assert commands
+    for words in commands:
+        status, out, err = kvcomm("run", *words, "--max-new-tokens", 4)
+        assert (status, "reused" in out) == (0, True), err
+
+
+def test_every_make_of_the_readme_has_its_target():
+    commands = readme_commands("make")
+    assert ["demo"] in commands
+    for words in commands:
+        assert subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True).returncode == 0
 
 
 @pytest.mark.slow
