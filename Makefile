@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-oldest lint
+.PHONY: install demo test test-slow test-oldest lint api
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ test-oldest: .venv/oldest .venv/redis
 .venv/oldest: .venv/installed
 	rm -rf $@
 	$(BIN)/pip install --quiet --target $@ "transformers==5.17.*"
+
+# Lists what is public in tests/data/api.txt. A line that goes from it is a promise broken.
+api: install
+	$(BIN)/python -m tests.surface
 
 lint: install
 	$(BIN)/ruff check .

@@ -160,19 +160,3 @@ def test_the_library_logs_nothing_until_asked_and_exits_cleanly_in_mid_reply(mod
     done = subprocess.run([sys.executable, "-c", program, model_folder], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0
     assert "kvcomm" not in done.stderr
-
-
-def test_the_public_names_are_these():
-    errors = {"Cancelled", "ConfigError", "ContextLengthExceeded", "InvalidRequest", "KVCommError", "ModelError"}
-    errors.add("Unavailable")
-    assert set(kvcomm.__all__) == {"KVCOMMEngine", "KVCommConfig", "LLMChat", "Template", *errors}
-    assert all(issubclass(getattr(kvcomm, name), kvcomm.KVCommError) for name in errors)
-    assert set(kvcomm.policies.__all__) == {
-        *("Anchor", "CacheBlend", "Dense", "Epic", "Learned", "Prefix", "QCFuse", "Rotate"),
-        *("Context", "Plan", "Policy", "Reuse"),
-    }
-    assert set(kvcomm.store.__all__) == {
-        *("KVStore", "DiskStore", "MemoryStore", "RedisStore", "TieredStore", "TierStats", "open_store", "PagePool"),
-        *("CacheControl", "CHUNK_TOKENS", "resolve_keys"),
-    }
-    assert set(kvcomm.transfer.__all__) == {"LocalPipe", "LookupBuffer", "Origin", "RedisPipe"}
