@@ -33,6 +33,7 @@ from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.messages import Messages
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt
+from kvcomm.steps import step
 from kvcomm.store.control import CacheControl
 
 _named_engines: dict[tuple[object, ...], KVCOMMEngine] = {}  # these keep their weights loaded until they are closed
@@ -251,7 +252,8 @@ class LLMChat:
         self._check_call(agent=agent, salt=salt)
         chosen = self._policy(self.policy if policy is None else policy)
         tools, variables = tool_schemas(options.get("tools")), options.get("chat_template_kwargs")
-        prompt = self._codec.encode_chat(messages, tools, agent, variables)
+        with step("tokenise"):
+            prompt = self._codec.encode_chat(messages, tools, agent, variables)
         variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
         if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
             chosen = Prefix()

@@ -75,6 +75,7 @@ class KVCommConfig(Settings):
     `store_timeout` is the longest silence of the store, in seconds, that a call sits through.
     `transfer` carries prefills between engines: a Redis URL, or a `LookupBuffer`. An entry is waited for, and kept, for
     `transfer_timeout` seconds.
+    `compile` runs short passes as CUDA graphs or, on a CPU, decoding steps through `torch.compile`.
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
@@ -82,6 +83,7 @@ class KVCommConfig(Settings):
     store_timeout: float = DEFAULT_TIMEOUT
     transfer: Any = None
     transfer_timeout: float = 60
+    compile: bool = False
 
     @pydantic.field_validator("memory", mode="before")
     @classmethod

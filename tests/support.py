@@ -49,6 +49,12 @@ def tiny_model(family="llama", seed=0, attention="sdpa", **settings):
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
+def wide_model(family="llama", **settings):
+    """Its linear layers are large enough for kvcomm's own kernels."""
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "initializer_range": 0.08}
+    return tiny_model(family, **sizes | settings)
+
+
 def sample_model(adapted=False):
     """Its weights are the same in every release of torch."""
     model = tiny_model(num_hidden_layers=2, num_key_value_heads=1, head_dim=4)

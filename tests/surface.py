@@ -42,11 +42,6 @@ RETURNED = (
     *(Reply, Prefill, Report, Span, Stream, Request, Stats, RouteStats),
     *(Route, Observation, Match, Outcome, Held, Selected),
 )
-# Private, though they have no underscore.
-UNMARKED = {
-    "Match.whole",
-    *(f"Observation.{name}" for name in ("signature", "change", "literal", "literal_tokens", "of")),
-}
 PROTOCOLS = ("__enter__", "__iter__", "__len__", "_repr_html_")
 FORMATS = {
     "settings": config.FORMAT_VERSION,
@@ -75,7 +70,7 @@ def surface():
             yield from exported(f"{package.__name__}.{name}", getattr(package, name))
     for kind in RETURNED:
         found = (f"{kind.__name__}.{member}" for member in members(kind))
-        yield from (f"returned {name}" for name in found if name.partition("(")[0] not in UNMARKED)
+        yield from (f"returned {name}" for name in found)
     yield from commands()
     yield from served()
     yield from (f"key {what} {field}" for what, model in KEYS.items() for field in fields(model))

@@ -129,7 +129,7 @@ class CountUse:
 
     def apply(self, knowledge: Knowledge) -> None:
         for anchor in knowledge.anchors.routes.get(self.route, ()):
-            anchor.uses += anchor.signature.source == self.source
+            anchor.uses += anchor._signature.source == self.source
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,17 +64,17 @@ class Signature:
 class Observation:
     """One anchor. All of its KV is un-rotated."""
 
-    signature: Signature = field(repr=False)
-    change: KV = field(repr=False)  # true minus base
+    _signature: Signature = field(repr=False)
+    _change: KV = field(repr=False)  # true minus base
     # The literal that followed. Its true KV is kept, not a difference: weights sum to 1, so the blend is the same,
     # and it stays right when the literal's base is evicted and computed anew.
-    literal_tokens: bytes = field(repr=False)
-    literal: KV | None = field(repr=False)
+    _literal_tokens: bytes = field(repr=False)
+    _literal: KV | None = field(repr=False)
     nbytes: int
     uses: int = 0
 
     @classmethod
-    def of(
+    def _of(
         cls, layout: KVLayout, signature: Signature, change: KV, literal_tokens: bytes, literal: KV | None
     ) -> "Observation":
         following = layout.nbytes(literal.layers[0].keys.shape[2] if literal else 0)
@@ -82,7 +82,7 @@ class Observation:
         return cls(signature, change, literal_tokens, literal, nbytes)
 
     def __len__(self) -> int:
-        return len(self.signature)
+        return len(self._signature)
 
 
 def observe(layout: KVLayout, truth: KVHandle, run: Match, literal: range, literal_tokens: bytes) -> Observation:
@@ -90,7 +90,7 @@ def observe(layout: KVLayout, truth: KVHandle, run: Match, literal: range, liter
     signature = Signature.of(layout, run)
     change = _unrotated_copy(layout, truth, range(run.start, run.end), minus=Unrotated.base(layout, run))
     following = _unrotated_copy(layout, truth, literal) if literal else None
-    return Observation.of(layout, signature, change, literal_tokens, following)
+    return Observation._of(layout, signature, change, literal_tokens, following)
 
 
 def _unrotated_copy(layout: KVLayout, truth: KVHandle, span: range, minus: Unrotated | None = None) -> KV:

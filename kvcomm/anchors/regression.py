@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcomm.anchors.regard import PLACES
-from kvcomm.kv.assembly import Unrotated
+from kvcomm.kv.assembly import Additive, Unrotated
 from kvcomm.kv.layout import KVHandle, KVLayout
 from kvcomm.kv.segment import Match
 
@@ -91,11 +91,6 @@ class Regression:
     def nbytes(self) -> int:
         return self.moments.fitted_bytes
 
-    def change(self, index: int, base: Tensor, places: Tensor) -> Tensor:
-        """The predicted change to `base`, [heads, tokens, size], which is the tensor that `weights[index]` is for."""
-        weights, size = self.weights[index], base.shape[-1]
-        return torch.bmm(base, weights[:, :size]).baddbmm_(places.expand(len(base), -1, -1), weights[:, size:])
-
 
 def _solve(sums: Tensor) -> Tensor:
     """A head whose system has no solution predicts no change."""
@@ -113,25 +108,19 @@ def _solve(sums: Tensor) -> Tensor:
     return torch.where(solved[:, None, None], weights, 0).contiguous()
 
 
-class Corrector:
+class Corrector(Additive):
     """One run's correction. It notes how far it moved each token, which is where the remaining error is too."""
 
     def __init__(self, regression: Regression, tokens: int, strength: float) -> None:
-        self._regression, self._places, self._strength = regression, place_features(tokens), strength
-        self._norms: dict[int, Tensor] = {}
+        self.features, self.strength, self._weights = place_features(tokens), strength, regression.weights
+        self._squares = torch.zeros(2, len(self._weights) // 2, tokens, device=self._weights[0].device)
 
-    def __call__(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        if layer == 0:  # its KV depends on the token alone
-            return
-        self._places = self._places.to(keys.device)
-        for index, (tensor,) in enumerate((keys, values), 2 * layer):
-            change = self._regression.change(index, tensor, self._places)
-            self._norms[index] = torch.linalg.vector_norm(change, dim=2)
-            tensor.add_(change, alpha=self._strength)
+    def change(self, layers: range, side: int, inputs: Tensor) -> Tensor:
+        change = inputs @ torch.stack(self._weights[2 * layers.start + side : 2 * layers.stop : 2])
+        squares = torch.linalg.vector_norm(change, dim=3).square_().sum(1).to(self._squares.device)
+        self._squares[side, layers.start : layers.stop] = squares
+        return change
 
-    def changes(self, layers: int) -> Tensor:
+    def changes(self) -> Tensor:
         """Once it has run: the squared change of each token's KV, [layers, tokens], on the CPU."""
-        squares = torch.zeros(layers, len(self._places), device=self._places.device)
-        for index, norms in self._norms.items():
-            squares[index // 2] += norms.square().sum(0).to(squares.device)
-        return squares.cpu()
+        return self._squares.sum(0).cpu()

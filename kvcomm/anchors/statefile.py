@@ -96,15 +96,15 @@ def _contents(state: State, model: str) -> tuple[dict[str, Tensor], dict[str, st
         tensors.update((f"{number}.sums.{at}", total) for at, total in enumerate(moments.sums if moments else ()))
         tensors.update({f"{number}.regard.0": moments.regard} if moments else {})
         for index, anchor in enumerate(anchors):
-            tensors[f"{number}.anchor.{index}.signature.0"] = anchor.signature.values
-            for part, kv in (("change", anchor.change), ("literal", anchor.literal)):
+            tensors[f"{number}.anchor.{index}.signature.0"] = anchor._signature.values
+            for part, kv in (("change", anchor._change), ("literal", anchor._literal)):
                 tensors.update((f"{number}.anchor.{index}.{part}.{at}", each) for at, each in enumerate(_flat(kv)))
         routes.append(
             {
                 **route._asdict(),
                 "ledger": asdict(state.ledgers[route]) if route in state.ledgers else None,
                 "observations": moments.observations if moments else 0,
-                "anchors": [{"uses": anchor.uses, "literal": anchor.literal_tokens.hex()} for anchor in anchors],
+                "anchors": [{"uses": anchor.uses, "literal": anchor._literal_tokens.hex()} for anchor in anchors],
             }
         )
     calibrations = {salt: asdict(calibration) for salt, calibration in state.calibrations.items()}
@@ -213,7 +213,7 @@ def _parse(index: dict[str, Any], tensors: dict[str, Tensor], layout: KVLayout) 
         for at, each in enumerate(entry["anchors"]):
             signature, change, literal = (groups[f"{number}.anchor.{at}.{part}"] for part in _ANCHOR_PARTS)
             values = signature[0].to(layout.layers[0].values.device)
-            anchor = Observation.of(
+            anchor = Observation._of(
                 layout,
                 Signature.from_values((next(_loaded_sources), 0), values),
                 _kv(layout, change),

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from math import isfinite
+from typing import Self
 
 import numpy as np
 import torch
@@ -43,8 +44,16 @@ class Audit(Job):
         self._prompt = planner.order.prompt.tokens
         self._most = min(KL_TOKENS, served.variant.longest - len(self._prompt) + 1)
         self._reply = reply[: self._most]
-        self.nbytes, self.subject = served.nbytes, frozenset(order.matches.values())
+        self._room = len(self._prompt) + self._most
+        self.nbytes = served.layout.nbytes(self._room if served.loan else served.room)
+        self.subject = frozenset(order.matches.values())
         self.segments = frozenset(match._segment for match in (*planner.matches.prefix, *planner.matches.others))
+
+    def detached(self) -> Self:
+        """Give the engine's spare buffer back, if the call had that."""
+        if self._served.loan:
+            self._served = self._served.head(len(self._prompt), self._room)
+        return self
 
     def run(self) -> Chunks[None]:
         routes = {*self._order.matches.values(), *self._order.pools}
@@ -68,13 +77,8 @@ class Audit(Job):
     def _dense(self) -> Chunks[Sequence]:
         if self._approximate is None:
             return self._served
-        dense, exact = self._executor.open(len(self._prompt) + self._most, self._served.variant), self._approximate
-        for layer in range(len(dense.buffer.layers)):
-            pairs = zip(dense.buffer.read(layer, 0, exact), self._served.buffer.read(layer, 0, exact), strict=True)
-            for target, source in pairs:
-                target.copy_(source)
-        dense.length = exact
-        for start in range(exact, len(self._prompt), _CHUNK):
+        dense = self._served.head(self._approximate, self._room)
+        for start in range(self._approximate, len(self._prompt), _CHUNK):
             yield from chunk(partial(self._executor.extend, dense, self._prompt[start : start + _CHUNK]))
         return dense
 
@@ -92,7 +96,7 @@ class Audit(Job):
     def _try(self) -> Sequence:
         """Serve the prompt again, under the plan that was thought too risky."""
         assert self._order.trial
-        return self._planner.serve(self._order.trial, len(self._prompt) + self._most).sequence
+        return self._planner.serve(self._order.trial, self._room).sequence
 
     def _learn(self, dense: Sequence, fed: Tokens) -> Chunks[None]:
         runs: dict[Route, dict[Match, Tensor]] = defaultdict(dict)

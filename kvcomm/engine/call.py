@@ -25,6 +25,7 @@ from kvcomm.kv.layout import KV
 from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
+from kvcomm.steps import note_first_token
 
 _REPLY_ROOM = 512  # tokens; a buffer grows for a longer reply, so a high limit costs nothing until it is used
 
@@ -95,8 +96,13 @@ class Call(ABC, Generic[Result]):
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             self.future.set_exception(error)
 
-    def _first_token(self) -> None:
-        self.ttft = self.ttft or perf_counter() - self.order.started
+    def _first_token(self, logits: Tensor | None = None) -> None:
+        """A call that chooses no token gives its `logits`, and waits for the device as choosing one would."""
+        if not self.ttft:
+            if logits is not None:
+                int(logits.argmax())
+            note_first_token()
+            self.ttft = perf_counter() - self.order.started
 
 
 class GenerateCall(Call[Reply]):
@@ -147,8 +153,7 @@ class ReplayCall(Call[Reply]):
         self.tokens[len(order.prompt.tokens) :] = reply
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        int(logits.argmax())  # waits for the device, as choosing a first token would
-        self._first_token()
+        self._first_token(logits)
         if len(self._reply):
             int(executor.extend(sequence, self._reply).argmax())
         return False
@@ -164,8 +169,7 @@ class PrefillCall(Call[Prefill]):
         super().__init__(order, 0)
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        int(logits.argmax())
-        self._first_token()
+        self._first_token(logits)
         self._logits = logits.clone()  # no longer an inference tensor, which its owner couldn't change
         return False
 

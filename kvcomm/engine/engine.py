@@ -27,9 +27,14 @@ from kvcomm.errors import ConfigError, InvalidRequest, ModelError
 from kvcomm.hf.caches import DynamicCache, move_cache
 from kvcomm.hf.executor import Executor
 from kvcomm.hf.fingerprint import fingerprint, fingerprints_v1, model_id
+from kvcomm.hf.tuning import Tuning
 from kvcomm.hf.variants import is_portable
 from kvcomm.kv.layout import free_memory
+from kvcomm.kv.spare import Spare
+from kvcomm.steps import step
 from kvcomm.transfer.buffer import check_id
+
+_PACKED_SHARE = 4  # packed weights come on top of the budget, so only if they are at most one part in this many of it
 
 _Call = TypeVar("_Call", bound=Call[Any])
 
@@ -141,7 +146,7 @@ class KVCOMMEngine:
         model = variants.model
         reader = Reader(
             layout,
-            lambda version: fingerprints_v1(model, layout) if version == 1 else [fingerprint(model, layout)],
+            lambda version: fingerprints_v1(model, layout) if version == 1 else [self._fingerprint()],
             partial(scope, variant=variants.select().tag),
         )
         self._learning.load(_checked_path(path), reader)
@@ -152,7 +157,7 @@ class KVCOMMEngine:
         self.drain()
         self._memory.clear()
         self._worker.reset_totals()
-        self._executor.variants.forget()
+        self._tune()
         if self._storage:
             self._storage.identify()
         if self._transfer:
@@ -189,7 +194,9 @@ class KVCOMMEngine:
         found = engine._executor.findings
         if config.transfer is not None and not found.layout.layers:
             raise ModelError("this model has a cache of its own kind, which can't be handed to another engine")
-        engine._memory = Memory(free_memory(found.devices) // 4 if config.memory is None else int(config.memory))
+        budget = free_memory(found.devices) // 4 if config.memory is None else int(config.memory)
+        engine._memory = Memory(budget, Spare(found.layout, budget, config.compile))
+        engine._tune()
         engine._learning = Learning(engine._memory)
         engine._storage = None
         if config.store is not None and found.layout.layers:
@@ -209,8 +216,11 @@ class KVCOMMEngine:
             warnings.warn(f"the KV of {name} can't be moved, so {reused}: {found.obstacle}", stacklevel=4)
         return engine
 
+    def _tune(self) -> None:
+        self._executor.variants.tune(Tuning(self._memory.limit // _PACKED_SHARE, self.config.compile))
+
     def _save(self, file: Path) -> None:
-        self._learning.save(file, fingerprint(self._executor.variants.model, self._executor.layout))
+        self._learning.save(file, self._fingerprint())
 
     def _finish(self, request: str | Request, commit: bool) -> None:
         if isinstance(request, Request):
@@ -238,12 +248,12 @@ class KVCOMMEngine:
             raise ModelError(f"{what} moves KV, and that of {name} can't be moved: {obstacle}; use the prefix policy")
 
     def _model_id(self) -> str:
-        model = self._executor.variants.model
-        return (
-            self._storage.registration.id
-            if self._storage
-            else model_id(model, fingerprint(model, self._executor.layout))
-        )
+        if self._storage:
+            return self._storage.registration.id
+        return model_id(self._executor.variants.model, self._fingerprint())
+
+    def _fingerprint(self) -> str:
+        return fingerprint(self._executor.variants.model, self._executor.layout)
 
     def _fetch(self, call: _Call, handover: str | None = None) -> _Call:
         """Take a hand-over, or else read the store. It runs on the caller's thread, so that no other call waits."""
@@ -252,7 +262,8 @@ class KVCOMMEngine:
             call.received = self._transfer_for(call, handover).receive(call, handover)
         call.spare = None
         if self._storage and not call.received and self._worker.has_room():
-            call.fetched = self._storage.fetch(call)
+            with step("fetch"):
+                call.fetched = self._storage.fetch(call)
         return call
 
     def _hand_over(self, call: HandOverCall, req_id: str) -> None:

@@ -16,7 +16,7 @@ from kvcomm.kv.segment import Segment
 from kvcomm.prompt.index import Hit
 from kvcomm.prompt.tokens import Prompt, Tokens
 from kvcomm.store.base import KVStore
-from kvcomm.store.blocks import Block, layer_views, row_bytes, unpack
+from kvcomm.store.blocks import Block, layer_views, unpack
 from kvcomm.store.keys import Space
 from kvcomm.store.passages import Passage, marked, runs_of, whole
 from kvcomm.store.prefixes import BRANCH_TOKENS, Chain
@@ -63,7 +63,7 @@ class _Incoming(Arriving):
 
     def sample(self, layer: int, start: int, length: int, wanted: Tokens) -> LayerKV:
         layout, first = self._layout.layers[layer], self._positions.start + start
-        rows, done = np.zeros((length, size := row_bytes(layout)), np.uint8), []
+        rows, done = np.zeros((length, size := layout.bytes_per_token), np.uint8), []
 
         def read(errand: Errand) -> None:
             for block in self.blocks:

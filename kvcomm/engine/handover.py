@@ -41,9 +41,9 @@ class HandOverCall(Call[Timing]):
         self.future.add_done_callback(lambda _: settled.set())
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        int(logits.argmax())
-        self._first_token()
+        self._first_token(logits)
         self.buffer = sequence.buffer  # an audit writes only from the last token on
+        self._sequence = sequence  # or its buffer could be lent again while it is being sent
         self.settled.set()
         return False
 
@@ -54,10 +54,7 @@ class HandOverCall(Call[Timing]):
 def resume(executor: Executor, call: Call[Any], received: Received) -> Served:
     tokens, sequence = call.order.prompt.tokens, executor.open(call.room, call.order.variant, received.buffer)
     last = np.array([len(tokens) - 1])
-    approximate = next((span.start for span in received.report.spans if span.kind == "reused"), None)
-    return Served(
-        Plan(), Schedule([], last, approximate, received.report), sequence, executor.prefill(sequence, tokens, [], last)
-    )
+    return Served(Plan(), Schedule([], last, received.report), sequence, executor.prefill(sequence, tokens, [], last))
 
 
 class Transfer:

@@ -120,9 +120,9 @@ class Learning:
                 better = max(own.ledger, ledger, key=lambda each: each.tally.audits)
                 known.put(route, replace(own, ledger=better if related else own.ledger + ledger))
             for route, anchors in state.anchors.items():
-                held = [anchor.signature.energy for anchor in known.anchors.routes.get(route, ())]
+                held = [anchor._signature.energy for anchor in known.anchors.routes.get(route, ())]
                 for anchor in anchors:
-                    if anchor.signature.energy not in held:
+                    if anchor._signature.energy not in held:
                         known.anchors.append(route, anchor)
             for salt, calibration in state.calibrations.items():
                 if not (related and salt in known.calibrations):

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence, Set
+from itertools import islice
 from typing import TypedDict, TypeVar
 from weakref import WeakValueDictionary
 
@@ -12,6 +13,7 @@ from kvcomm.engine.request import Request
 from kvcomm.errors import InvalidRequest
 from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible, shares_run
 from kvcomm.kv.segment import Match, Segment
+from kvcomm.kv.spare import Spare
 from kvcomm.prompt.tokens import Prompt, Tokens
 
 _REQUEST_BYTES = 1024
@@ -26,6 +28,7 @@ _Result = TypeVar("_Result")
 class Usage(TypedDict):
     memory: int
     bytes: int
+    buffer_bytes: int
     anchor_bytes: int
     learned_bytes: int
     staged_bytes: int
@@ -46,8 +49,8 @@ class Memory:
     to the segments that it matched, and is not harmed if they are evicted.
     """
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, spare: Spare) -> None:
+        self.limit, self.spare = limit, spare
         self._lock = threading.Lock()
         self.changed = threading.Condition()  # notified when there are new jobs; never taken under the lock
         self._catalog = Catalog()
@@ -175,6 +178,10 @@ class Memory:
         with self._lock:
             return self._admits(nbytes)
 
+    def wants(self, job: Job, request: Request) -> bool:
+        with self._lock:
+            return self._wants(job, request)
+
     def count_fault(self) -> None:
         with self._lock:
             self._dropped += 1
@@ -206,6 +213,7 @@ class Memory:
                 if not isinstance(entry, Request):
                     self._drop(entry)
             self._knowledge, self._evictions, self._dropped = Knowledge(), 0, 0
+            self.spare.drop()
 
     def close(self) -> None:
         with self._lock:
@@ -219,6 +227,7 @@ class Memory:
             return Usage(
                 memory=self.limit,
                 bytes=self._entry_bytes + self._knowledge.nbytes,
+                buffer_bytes=self.spare.nbytes,
                 anchor_bytes=self._knowledge.anchors.nbytes,
                 learned_bytes=self._knowledge.learned_bytes,
                 staged_bytes=sum(self._entries[entry] for entry in self._owners),
@@ -257,14 +266,23 @@ class Memory:
         self._trim()
 
     def _trim(self) -> None:
-        while self._entry_bytes + self._knowledge.nbytes > self.limit:
+        while self._entry_bytes + self._knowledge.nbytes + self.spare.nbytes > self.limit:
             self._evictions += 1
             if self._knowledge.nbytes > self.limit // 2:
                 self._knowledge.evict()
+            elif self.spare.nbytes and self._crowds_out_spare():
+                self.spare.drop()
             else:
                 oldest = next(entry for entry in self._entries if entry not in self.pinned)
                 self._dropped += isinstance(oldest, Job)
                 self._drop(oldest)
+
+    def _crowds_out_spare(self) -> bool:
+        """Whether what open requests have staged needs the spare buffer's room, with all that can't be evicted."""
+        kept = {*self.pinned, *self._owners, *self._requests.values(), *islice(reversed(self._entries), 1)}
+        return (
+            sum(self._entries.get(each, 0) for each in kept) + self._knowledge.nbytes + self.spare.nbytes > self.limit
+        )
 
     def _commit(self, request: Request) -> None:
         self._knowledge.anchors.tick()

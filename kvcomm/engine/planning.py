@@ -13,7 +13,9 @@ from kvcomm.hf.executor import Executor
 from kvcomm.hf.sequence import Sequence
 from kvcomm.kv.catalog import Matches
 from kvcomm.kv.layout import KV
+from kvcomm.kv.spare import Spare
 from kvcomm.policies.base import Context, Plan
+from kvcomm.steps import step
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class Served:
     schedule: Schedule
     sequence: Sequence
     logits: Tensor  # for the first token
+    planner: "Planner | None" = None  # None: another engine prefilled it
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +34,7 @@ class Planner:
     order: Order
     matches: Matches
 
-    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | None = None) -> Served:
+    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | Spare | None = None) -> Served:
         prompt, sequence = self.order.prompt, self.executor.open(room, self.order.variant, buffer)
         context = Context(
             tokens=prompt.tokens.copy(),
@@ -43,8 +46,10 @@ class Planner:
             _known=self.learning,
             _draft=Draft(self.executor, sequence, prompt.tokens, self.matches.prefix),
         )
-        plan = make_plan(context)
-        scheduled = schedule(prompt, self.matches, self.order.policy, plan)
+        with step("plan"):
+            plan = make_plan(context)
+            scheduled = schedule(prompt, self.matches, self.order.policy, plan)
         edges = (edge for edge in (prompt.parts[0].end, prompt.parts[-1].start) if edge > self.matches.exact_tokens)
-        logits = self.executor.prefill(sequence, prompt.tokens, scheduled.stored, scheduled.computed, edges)
-        return Served(plan, scheduled, sequence, logits)
+        with step("pass"):
+            logits = self.executor.prefill(sequence, prompt.tokens, scheduled.stored, scheduled.computed, edges)
+        return Served(plan, scheduled, sequence, logits, self)

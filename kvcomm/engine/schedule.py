@@ -33,8 +33,12 @@ class _Label(NamedTuple):
 class Schedule:
     stored: list[Reuse]  # the exact prefix, then the plan's matches
     computed: Tokens  # positions, ascending
-    first_approximate: int | None  # the KV from this position on isn't exact
     report: Report
+
+    @property
+    def first_approximate(self) -> int | None:
+        """The KV from this position on isn't exact."""
+        return next((span.start for span in self.report.spans if span.kind == "reused"), None)
 
 
 def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> Schedule:
@@ -73,7 +77,6 @@ def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> Sc
     return Schedule(
         stored=[*(Reuse(match) for match in prefix if match.start < exact), *plan.reuse],
         computed=computed,
-        first_approximate=next((span.start for span in spans if span.kind == "reused"), None),
         report=Report(prompt.agent, policy.name, len(painted), exact, reused, len(computed), spans),
     )
 

@@ -28,6 +28,12 @@ class Finished:
     fates: Tokens | None = None  # if it replied, and so may be continued: each token's `Fate`
     handed: bool = False  # another engine prefilled it, and knows what was new in the prompt
 
+    def is_new(self, start: int) -> bool:
+        """Whether the text from `start` to the next cut had no stored KV."""
+        if self.handed:
+            return start >= len(self.prompt.tokens)
+        return not any(match.start <= start < match.end for match in self.matches.others)
+
 
 def segment_bytes(layout: KVLayout, tokens: int) -> int:
     """A segment's KV, and its entries in the indexes."""
@@ -78,14 +84,9 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
     edges.update(edge for match in call.matches.others for edge in (match.start, match.end))
     literals = {(part.start, part.end): part.slot for part in call.prompt.parts if part.kind == "literal"}
 
-    def is_new(piece: tuple[int, int]) -> bool:
-        if call.handed:
-            return piece[0] >= prompt_length
-        return not any(match.start <= piece[0] < match.end for match in call.matches.others)
-
     # Later tokens first: without its beginning, the rest of a prefix can't be reached.
     pieces = list(pairwise(sorted(edge for edge in edges if stored <= edge <= length)))[::-1]
-    for start, end in sorted(pieces, key=is_new):
+    for start, end in sorted(pieces, key=lambda piece: call.is_new(piece[0])):
         exact, slot = end <= exact_end, literals.get((start, end))
-        if exact or (is_new((start, end)) and (slot or end - start >= SHORTEST_RUN)):
+        if exact or (call.is_new(start) and (slot or end - start >= SHORTEST_RUN)):
             yield from (Listing(kept, call.sequence, exact, slot) for kept in segment(start, end))

@@ -6,8 +6,9 @@ The copies cost more than the rest of a short pass, and the scores double the at
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from kvcomm.hf.batch import Rows, Unbatchable, attend_one
+from kvcomm.hf.compiled import attend_in_buffer
+from kvcomm.hf.staircase import NeedsMask, Staircase
 from kvcomm.hf.watching import Watch
 from kvcomm.kv.layout import KVLayout
 from kvcomm.prompt.tokens import Tokens
+from kvcomm.steps import step
 
 _SDPA, _EAGER = "kvcomm_sdpa", "kvcomm_eager"
 _TILE = 256  # queries; each tile skips the keys after its last query
-_SPARSE_ROWS = 128  # of a tile of far-apart queries, with all their heads
 _EXTRAS = ("softcap", "position_bias", "s_aux")  # what some families add to attention, and only stock code handles
 
 
@@ -35,25 +38,41 @@ class PartialAttention:
         self._config = model.config.get_text_config(decoder=True)
         self._layout = layout
         self.readable = bool(getattr(model, "_supports_attention_backend", False))  # whether a `Watch` finds anything
+        self._needs_mask = any(device.type != "cpu" for device in layout.devices)
+        self._window = min((layer.window for layer in layout.layers if layer.window), default=inf)
 
     @property
     def tiled(self) -> bool:
-        """Whether `for_pass` is faster than the model's own handling of a cached prefix."""
+        """Whether `run` is faster than the model's own handling of a cached prefix."""
         return self.readable and self._config._attn_implementation != "eager"
 
-    @contextmanager
-    def for_pass(self, positions: Tokens, position_ids: Tensor, watch: Watch | None = None) -> Iterator[dict[str, Any]]:
-        """Yield the extra arguments of one forward pass over `positions`, which ascend."""
-        arguments: dict[str, Any] = {"attention_mask": self._masks(position_ids[0], int(positions[-1]) + 1)}
+    def run(
+        self, forward: Callable[..., Tensor], positions: Tokens, position_ids: Tensor, watch: Watch | None
+    ) -> Tensor:
+        """Call `forward` with the extra arguments of a pass over `positions`, which ascend."""
+        length = int(positions[-1]) + 1
+        if self.tiled and not (self._needs_mask or watch or self._window < length):
+            stairs = Staircase(positions, self._layout.layers[0].keys.dtype)
+            with suppress(NeedsMask), self._selected():
+                logits = forward(attention_mask=stairs.placeholder, kvcomm_tiles=stairs)
+                if stairs.layers >= len(self._layout.layers):
+                    return logits
+            self._needs_mask = True  # and running the pass again repairs what it wrote
+        return self.run_masked(forward, positions, position_ids, watch)
+
+    def run_masked(
+        self, forward: Callable[..., Tensor], bounds: Tokens, position_ids: Tensor, watch: Watch | None = None
+    ) -> Tensor:
+        """Each query's position is at most its bound. Only the device reads `position_ids`."""
+        masks = self._masks(position_ids[0], int(bounds[-1]) + 1)
         if not (self.tiled or (watch and self.readable)):
-            yield arguments
-            return
+            return forward(attention_mask=masks)
         with self._selected():
-            yield {**arguments, "kvcomm_tiles": _Tiles(positions), "kvcomm_watch": watch}
+            return forward(attention_mask=masks, kvcomm_tiles=_Tiles(bounds), kvcomm_watch=watch)
 
     @contextmanager
     def for_rows(self, rows: Rows, device: torch.device) -> Iterator[dict[str, Any]]:
-        """The same for a batched step. Its mask only keeps the model from making one."""
+        """Yield the extra arguments of a batched step. Its mask only keeps the model from making one."""
         mask = torch.zeros(len(rows.positions), 1, 1, 1, dtype=self._layout.layers[0].keys.dtype, device=device)
         with self._selected():
             yield {"attention_mask": mask, "kvcomm_rows": rows}
@@ -90,34 +109,19 @@ class _Tiles:
 
     def __init__(self, positions: Tokens) -> None:
         self.positions = positions
-        self._sparse = positions[-1] - positions[0] > 2 * len(positions)
-        self._stacked_masks: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
         """Returns [1, queries, heads, size]. No KV head is copied for its group of query heads."""
-        _, heads, queries, _ = query.shape
-        kv_heads, group = key.shape[1], heads // key.shape[1]
-        # On a CPU, far-apart queries gain from short tiles. Stacking a group's heads as rows keeps those efficient.
-        short = self._sparse and query.is_cpu
-        stack, step = (group, max(1, _SPARSE_ROWS // group)) if short else (1, _TILE)
-        query = query[0].unflatten(0, (kv_heads, -1, stack)).transpose(2, 3).flatten(2, 3)
+        query = query[0].unflatten(0, (key.shape[1], -1))
         key, value = (tensor.transpose(0, 1).expand(*query.shape[:2], -1, -1) for tensor in (key, value))
-        mask = self._stacked(mask, stack)
-        output = query.new_empty(queries, *query.shape[:2], stack, value.shape[-1])
-        for start in range(0, queries, step):
-            rows, seen = slice(start * stack, (start + step) * stack), int(self.positions[: start + step][-1]) + 1
+        outputs = []
+        for start in range(0, len(self.positions), _TILE):
+            rows, seen = slice(start, start + _TILE), int(self.positions[: start + _TILE][-1]) + 1
             attended = scaled_dot_product_attention(
                 query[:, :, rows], key[:, :, :seen], value[:, :, :seen], mask[:, :, rows, :seen], scale=scale
             )
-            output[start : start + step] = attended.unflatten(2, (-1, stack)).permute(2, 0, 1, 3, 4)
-        return output.view(1, queries, heads, -1)
-
-    def _stacked(self, mask: Tensor, stack: int) -> Tensor:
-        if stack == 1:
-            return mask
-        if (id(mask), stack) not in self._stacked_masks:  # the mask is kept too, so that its id stays its own
-            self._stacked_masks[id(mask), stack] = mask, mask.repeat_interleave(stack, 2)
-        return self._stacked_masks[id(mask), stack][1]
+            outputs.append(attended.permute(2, 0, 1, 3))
+        return torch.cat(outputs).flatten(1, 2).contiguous()[None]
 
 
 def _attend(
@@ -126,13 +130,18 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    kvcomm_tiles: _Tiles | None = None,
+    kvcomm_tiles: _Tiles | Staircase | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Another thread that runs the model meanwhile gets stock attention."""
+    tiles = kvcomm_tiles
+    if isinstance(tiles, Staircase):
+        if _has_extras(options):
+            raise NeedsMask
+        with step("attention"):
+            return tiles.attend(query, key, value, attention_mask, options.get("scaling")), None
     # Layers that keep no KV may drop the queries whose logits aren't wanted.
-    tiles = kvcomm_tiles if kvcomm_tiles and len(kvcomm_tiles.positions) == query.shape[2] else None
-    if tiles is None or attention_mask is None or _has_extras(options):
+    if tiles is None or len(tiles.positions) != query.shape[2] or attention_mask is None or _has_extras(options):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     return tiles.attend(query, key, value, attention_mask, options.get("scaling")), None
 
@@ -148,6 +157,10 @@ def _dispatching(attend: Callable[..., Any]) -> Callable[..., Any]:
     def dispatch(
         module: Any, *tensors: Any, kvcomm_watch: Watch | None = None, kvcomm_rows: Rows | None = None, **options: Any
     ) -> Any:
+        if options.pop("kvcomm_compiled", False):
+            if _has_extras(options):
+                raise Unbatchable
+            return attend_in_buffer(*tensors[:3], options.get("scaling")), None
         if not (special := kvcomm_watch or kvcomm_rows):
             return attend(module, *tensors, **options)
         mask = tensors[3] if len(tensors) > 3 else options.pop("attention_mask")

@@ -15,6 +15,8 @@ from transformers.cache_utils import DynamicLayer
 
 from kvcomm.kv.layout import KV, KVLayout, LayerKV
 
+AttendOne = Callable[[Tensor, Tensor, Tensor], Tensor]  # attention for one row
+
 
 class Unbatchable(Exception):
     """The model works on its KV or its mask between the cache and attention, where it would see only the new tokens."""
@@ -45,22 +47,18 @@ class Rows:
     def cache(self) -> Cache:
         return Cache(layers=[_RowsLayer(index, self) for index in range(len(self._layout.layers))])
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        one: Callable[[Tensor, Tensor, Tensor], Tensor],
-    ) -> Tensor:
-        """`one` is attention for one row. Returns [rows, 1, heads, size]."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, one: AttendOne) -> Tensor:
+        """Returns [rows, 1, heads, size]."""
         layer, new = self.written.get(id(key), (0, None))
         if new is None or new.values is not value or mask is None or mask.numel() != len(self.positions):
             raise Unbatchable
+        return self.attend_in(layer, query, key, value, one)
+
+    def attend_in(self, layer: int, query: Tensor, key: Tensor, value: Tensor, one: AttendOne) -> Tensor:
         self.attended.add(layer)
         window, outputs = self._layout.layers[layer].window, []
         for buffer, at, *row in zip(
-            self._buffers, self.positions, *(each.split(1) for each in (query, *new)), strict=True
+            self._buffers, self.positions, *(each.split(1) for each in (query, key, value)), strict=True
         ):
             start = max(0, at + 1 - window) if window else 0
             keys, values = buffer.read(layer, start, at + 1 - start)

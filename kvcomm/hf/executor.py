@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from kvcomm.hf.variants import Variant, Variants
 from kvcomm.hf.watching import Probed, Watch
 from kvcomm.kv.assembly import Reuse
 from kvcomm.kv.layout import KV
+from kvcomm.kv.spare import Spare
 from kvcomm.prompt.tokens import Tokens
+from kvcomm.steps import step
 
 
 class Interrupted(Exception):
@@ -45,13 +48,13 @@ class Executor:
         finally:
             self._gives_way = None
 
-    def open(self, room: int, variant: Variant, buffer: KV | None = None) -> Sequence:
-        """An empty sequence that can hold `room` tokens, in `buffer` if there is one of that size."""
-        if self.model.training:
-            raise ModelError("the model is in training mode, where dropout would spoil stored KV; call model.eval()")
-        if variant.layout.layers:
-            return Sequence(variant, room, buffer)
-        return OwnCacheSequence(variant, room, self.findings.resumes)
+    def open(self, room: int, variant: Variant, buffer: KV | Spare | None = None) -> Sequence:
+        """An empty sequence that can hold `room` tokens: in a `buffer` of that size, or a spare one if it is free."""
+        if not variant.layout.layers:
+            return OwnCacheSequence(variant, room, self.findings.resumes)
+        if isinstance(buffer, Spare):
+            return buffer.lend(room, partial(Sequence.borrowing, variant)) or Sequence(variant, room)
+        return Sequence(variant, room, buffer)
 
     def prefill(
         self, sequence: Sequence, tokens: Tokens, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int] = ()
@@ -79,7 +82,7 @@ class Executor:
                 batches[sequence.variant][sequence] = token
         results: dict[Sequence, Tensor | BaseException] = {}
         for variant, batch in batches.items():
-            if len(batch) > 1:
+            if len(batch) > 1 or variant.forward.batches_one:
                 with suppress(BaseException):  # alone, each finds out whose fault it was
                     results.update(zip(batch, _step_together(variant, batch), strict=True))
         for sequence, token in next_tokens.items():
@@ -92,7 +95,7 @@ class Executor:
 
     def probe_kv(self, sequence: Sequence, tokens: Tokens, positions: Tokens, layer: int) -> None:
         """Run `tokens` at `positions` only until the buffer has their KV up to and with `layer`."""
-        with suppress(Probed):
+        with step("probe"), suppress(Probed):
             self._until(sequence, layer).run(tokens, positions)
 
     def probe_attention(self, sequence: Sequence, tokens: Tokens, positions: Tokens, watch: Watch) -> Tensor:
@@ -101,7 +104,7 @@ class Executor:
         A model whose attention can't be read is taken to attend evenly.
         """
         if sequence.variant.forward.attention.readable:
-            with suppress(Probed):
+            with step("probe"), suppress(Probed):
                 self._until(sequence).run(tokens, positions, watch=watch)
         if not watch.paid:
             keys = int(positions[-1]) + 1
@@ -111,6 +114,8 @@ class Executor:
 
     def _until(self, sequence: Sequence, last_layer: int | None = None) -> Sequence:
         """Make its next pass end once `last_layer` has its KV, or when it must give way."""
+        if self.model.training:
+            raise ModelError("the model is in training mode, where dropout would spoil stored KV; call model.eval()")
         gives_way = self._gives_way
 
         def written(layer: int) -> None:
@@ -120,6 +125,7 @@ class Executor:
                 raise Interrupted
 
         sequence.cache.tell(written)
+        sequence.ends_early = last_layer is not None
         return sequence
 
 

@@ -1,9 +1,10 @@
 """One pass of the stock model: in our buffer, or on a cache of the model's own."""
 
 import inspect
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from kvcomm.hf.attention import PartialAttention
 from kvcomm.hf.batch import Rows, Unbatchable
 from kvcomm.hf.caches import BufferCache
 from kvcomm.hf.compat import cache_argument
+from kvcomm.hf.compiled import CompiledStep
 from kvcomm.hf.watching import Watch
+from kvcomm.kv.devices import send
 from kvcomm.kv.layout import KV, KVLayout
 from kvcomm.prompt.tokens import Tokens
 
@@ -28,13 +31,22 @@ class Forward:
         self.attention = PartialAttention(model, layout)
         # The probe has shown that a model whose KV moves goes by `position_ids`, and not by its cache's one length.
         self.batches = layout.movable and self.attention.readable
+        self.compiled: CompiledStep | None = None
+        self._host_fp32 = all(
+            layer.keys.device.type == "cpu" and layer.keys.dtype == torch.float32 for layer in layout.layers
+        )
         self._model, self._layout = model, layout
         self._cache_argument = cache_argument(model)
         parameters = inspect.signature(model.forward).parameters
         self._accepted = set(parameters)
         if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # as a wrapper's may
             self._accepted.add("position_ids")
-        self._device = input_device(model)
+        self.device = input_device(model)
+
+    @property
+    def batches_one(self) -> bool:
+        """A lone step gains from a batch's attention too. In half precision, stock's kernels keep stock's ties."""
+        return self._host_fp32 or self.compiled is not None
 
     @torch.inference_mode()
     def in_buffer(
@@ -45,20 +57,29 @@ class Forward:
         position_ids = self._row(positions)
         scattered = len(positions) < end - start
         cache.aim(start, end, position_ids[0] if scattered else None)
-        # A whole prompt and a single token need no mask, and take the same kernels as in stock generation.
-        partial = watch or scattered or (start > 0 and len(positions) > 1 and self.attention.tiled)
-        with ExitStack() as stack:
-            arguments = stack.enter_context(self.attention.for_pass(positions, position_ids, watch)) if partial else {}
-            return self._call(cache, self._row(tokens), position_ids, keep, **arguments)[0][0]
+        forward = partial(self._logits, cache, self._row(tokens), position_ids, keep)
+        if watch or scattered or (start > 0 and len(positions) > 1 and self.attention.tiled):
+            return self.attention.run(forward, positions, position_ids, watch)[0]
+        return forward()[0]  # a whole prompt and a single token need no mask
+
+    def fixed(self, buffer: KV, inputs: Tensor, keys: int) -> Tensor:
+        """The same over the first `keys`, for tokens above positions, [2, queries], that the host doesn't read."""
+        cache, (input_ids, position_ids) = BufferCache(buffer), inputs[:, None]
+        cache.aim(0, keys, position_ids[0])
+        forward = partial(self._logits, cache, input_ids, position_ids, 1)
+        return self.attention.run_masked(forward, np.full(inputs.shape[1], keys - 1), position_ids)[0]
 
     @torch.inference_mode()
     def in_buffers(self, buffers: list[KV], tokens: list[int], positions: list[int]) -> Tensor:
         """Compute one token in each buffer. Returns logits, [buffers, vocabulary]."""
         rows = Rows(self._layout, buffers, positions)
-        input_ids, position_ids = torch.tensor([tokens, positions], device=self._device)[:, :, None]
+        input_ids, position_ids = send(torch.tensor([tokens, positions]), self.device)[:, :, None]
         try:
-            with self.attention.for_rows(rows, self._device) as arguments:
-                logits = self._call(rows.cache(), input_ids, position_ids, 1, **arguments)[0][:, 0]
+            with self.attention.for_rows(rows, self.device) as arguments:
+                if self.compiled and len(buffers) == 1:
+                    logits = self.compiled(rows, input_ids, position_ids, arguments["attention_mask"])[:, 0]
+                else:
+                    logits = self._logits(rows.cache(), input_ids, position_ids, 1, **arguments)[:, 0]
             if len(rows.attended) < len(self._layout.layers):
                 raise Unbatchable
         except Unbatchable:
@@ -71,6 +92,9 @@ class Forward:
         """Append to a cache of transformers, or to a new one if it is None. Returns the logits and the cache."""
         logits, output = self._call(cache, self._row(tokens), self._row(positions), keep)
         return logits[0], output.get(self._cache_argument)
+
+    def _logits(self, *inputs: Any, **arguments: Any) -> Tensor:
+        return self._call(*inputs, **arguments)[0]
 
     def _call(
         self, cache: Any, input_ids: Tensor, position_ids: Tensor, keep: int, **arguments: Any
@@ -87,4 +111,4 @@ class Forward:
         return output.logits[:, -keep:].float(), output
 
     def _row(self, values: Tokens) -> Tensor:
-        return torch.tensor(values, device=self._device)[None]
+        return send(torch.tensor(values), self.device)[None]

@@ -13,6 +13,7 @@ from kvcomm.hf.watching import Watch
 from kvcomm.kv.assembly import Placement, Reuse
 from kvcomm.kv.layout import KV, KVLayout
 from kvcomm.kv.segment import Match
+from kvcomm.kv.spare import Loan
 from kvcomm.prompt.tokens import Tokens
 
 _WORTH_A_SNAPSHOT = 16  # tokens since the last
@@ -25,12 +26,22 @@ class Sequence:
     def __init__(self, variant: Variant, room: int, buffer: KV | None = None) -> None:
         self.variant = variant
         self.buffer: KV = buffer or self.layout.allocate(room)
+        self.loan: Loan | None = None  # if its buffer is the engine's spare one
+        self.ends_early = False  # its next pass is a probe's
         self.length = 0
         self.cache = BufferCache(self.buffer)
         self.snapshots: dict[int, Snapshot] = {}  # by length; a buffer needs none, because it can be cut anywhere
         self._tokens = np.zeros(room, dtype=np.int64)
         self._placed: dict[Match, Reuse] = {}
         self._awaited: dict[Match, Placement] = {}  # each layer of these is assembled when a pass reaches it
+
+    @classmethod
+    def borrowing(cls, variant: Variant, loan: Loan) -> "Sequence":
+        sequence = cls(variant, loan.room, loan.buffer)
+        sequence.loan = loan
+        if variant.graphs:  # they read past the last token, where a NaN would spread even through the mask
+            loan.buffer.clear()
+        return sequence
 
     @property
     def layout(self) -> KVLayout:
@@ -39,10 +50,6 @@ class Sequence:
     @property
     def room(self) -> int:
         return len(self._tokens)
-
-    @property
-    def nbytes(self) -> int:
-        return self.layout.nbytes(self.room)
 
     def append(self, token: int) -> int:
         """Take a token whose KV a batched step will write. Returns its position."""
@@ -84,10 +91,16 @@ class Sequence:
         """A cache of the filled tokens that the stock model accepts. Nothing else has a part in it."""
         return to_dynamic_cache(self.buffer.read(layer, 0, self.length) for layer in range(len(self.buffer.layers)))
 
+    def head(self, length: int, room: int) -> "Sequence":
+        """A copy of the first `length` tokens, in a buffer of its own."""
+        copied = Sequence(self.variant, room, self.layout.copy(self.buffer, 0, length, room))
+        copied._tokens[:length], copied.length = self._tokens[:length], length
+        return copied
+
     def _make_room(self, length: int) -> None:
         if length > self.room:
             room = max(length, self.room + max(_LEAST_GROWTH, self.room // 4))
-            self.buffer = self.layout.copy(self.buffer, 0, self.length, room)
+            self.buffer, self.loan = self.layout.copy(self.buffer, 0, self.length, room), None
             self._tokens = np.pad(self._tokens, (0, room - self.room))
             self.cache.move_to(self.buffer)
 
@@ -96,9 +109,12 @@ class Sequence:
         return self.run(self._tokens[computed], computed)
 
     def _pass(self, tokens: Tokens, positions: Tokens, keep: int, watch: Watch | None) -> Tensor:
+        logits = None
         if self._awaited:
             self.cache.prepare(partial(_assemble_layer, list(self._awaited.values()), watch, int(positions[-1]) + 1))
-        return self.variant.forward.in_buffer(self.cache, tokens, positions, keep, watch)
+        elif self.variant.graphs and self.loan and keep == 1 and not (watch or self.ends_early):
+            logits = self.variant.graphs.run(self.loan, tokens, positions)
+        return self.variant.forward.in_buffer(self.cache, tokens, positions, keep, watch) if logits is None else logits
 
 
 def _assemble_layer(awaited: list[Placement], watch: Watch | None, length: int, layer: int) -> None:

@@ -8,7 +8,10 @@ from typing import Any
 from kvcomm.hf.adapters import AdapterChoice, Adapters, unwrapped
 from kvcomm.hf.configs import check_causal, context_length, rope_switch
 from kvcomm.hf.forward import Forward
+from kvcomm.hf.graphs import Graphs
+from kvcomm.hf.linear import state_of
 from kvcomm.hf.probe import Findings, probe
+from kvcomm.hf.tuning import Tuning
 from kvcomm.hf.views import long_view, view
 from kvcomm.hf.weights import is_offloaded
 from kvcomm.kv.layout import KVLayout
@@ -23,6 +26,7 @@ class Variant:
     layout: KVLayout
     longest: int  # of its sequences
     beyond: "Variant | None" = None  # for longer ones
+    graphs: Graphs | None = None
 
 
 def is_portable(tag: str) -> bool:
@@ -41,7 +45,7 @@ class Variants:
         self._long = probe(long_view(self.model, self._switch), self._length) if self._switch else self.findings
         if not self._long.layout.layers:  # a reply may cross the switch, and its sequence can't change its kind
             self.findings = replace(self._long, resumes=self._long.resumes and self.findings.resumes)
-        self._lock = threading.Lock()
+        self._lock, self._tuning = threading.Lock(), Tuning()
         self.forget()
 
     @property
@@ -55,10 +59,17 @@ class Variants:
             self._loaded: tuple[str, ...] = ()  # the adapters that the model had at the last call
             self._unloads = 0
 
+    def tune(self, tuning: Tuning) -> None:
+        """For the model without adapters. Its variant is made now, so that no call waits for that."""
+        self._tuning = tuning
+        self.forget()
+        if not self.active_adapters():
+            self.select()
+
     def select(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
         """For a prompt of `length` tokens, under `adapter`, or else under the adapters that are active now."""
         chosen = Adapters.choose(self.model, adapter)
-        key, signature = (chosen.names, chosen.signature()) if chosen else (None, None)
+        key, signature = (chosen.names, chosen.signature()) if chosen else (None, state_of(self.model))
         with self._lock:
             if (loaded := tuple(self.model.peft_config) if chosen else ()) != self._loaded:
                 self._known, self._loaded = {}, loaded  # a view keeps every adapter's weights alive
@@ -66,7 +77,7 @@ class Variants:
             if key not in self._known or self._known[key][0] != signature:
                 tag, model = (chosen.tag(), chosen.view()) if chosen else ("", self._runnable())
                 tag = f"{tag} unloaded-{self._unloads}".lstrip() if self._unloads else tag
-                self._known[key] = signature, self._variant(tag, model)
+                self._known[key] = signature, self._variant(tag, model, Tuning() if key else self._tuning)
             variant = self._known[key][1]
         return variant.beyond if variant.beyond and length > variant.longest else variant
 
@@ -81,9 +92,10 @@ class Variants:
         """A pass loads offloaded weights into their modules and drops them again, so two can't share modules."""
         return view(self.model) if is_offloaded(self.model) else self.model
 
-    def _variant(self, tag: str, model: Any) -> Variant:
+    def _variant(self, tag: str, model: Any, tuning: Tuning) -> Variant:
         beyond, layout = None, self.findings.layout
         if self._switch:
-            forward = Forward(long_view(model, self._switch), self._long.layout)
+            forward, _ = Tuning().apply(long_view(model, self._switch), self._long.layout)
             beyond = Variant(f"{tag} long".lstrip(), forward, self._long.layout, self._length)
-        return Variant(tag, Forward(model, layout), layout, self._switch or self._length, beyond)
+        forward, graphs = tuning.apply(model, layout)
+        return Variant(tag, forward, layout, self._switch or self._length, beyond, graphs)

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from kvcomm.kv.devices import upload
 from kvcomm.kv.rope import Rotation
 
 _TENSOR_OVERHEAD = 512  # bytes of bookkeeping that torch and Python keep for a view
@@ -34,6 +36,11 @@ class KV:
     """KV in the model's own memory."""
 
     layers: Sequence[LayerKV]
+    stack: Tensor | None = None  # the same memory as [layers, 2, kv_heads, tokens, size], if all tensors are alike
+
+    @classmethod
+    def of_stack(cls, stack: Tensor) -> "KV":
+        return cls(list(map(LayerKV, stack[:, 0].split(1), stack[:, 1].split(1))), stack)
 
     def read(self, layer: int, start: int, length: int) -> LayerKV:
         keys, values = self.layers[layer]
@@ -45,8 +52,26 @@ class KV:
             tensor.view(torch.uint8).numpy().reshape(-1)[::_PAGE] = 0
         return self
 
+    def clear(self) -> None:
+        for tensor in [each for layer in self.layers for each in layer] if self.stack is None else [self.stack]:
+            tensor.zero_()
+
     def view(self, start: int, length: int) -> "KV":
+        if self.stack is not None:
+            return KV.of_stack(self.stack.narrow(3, start, length))
         return KV([self.read(layer, start, length) for layer in range(len(self.layers))])
+
+
+def is_stacked(handle: KVHandle) -> bool:
+    return isinstance(handle, KV) and handle.stack is not None
+
+
+def read_layers(handle: KVHandle, layers: range, start: int, length: int) -> LayerKV:
+    """As `read`, with `layers` along the first dimension. Several need KV that `is_stacked`."""
+    if isinstance(handle, KV) and handle.stack is not None:
+        return LayerKV(*handle.stack[layers.start : layers.stop].narrow(3, start, length).unbind(1))
+    (layer,) = layers
+    return handle.read(layer, start, length)
 
 
 @dataclass(frozen=True)
@@ -68,6 +93,10 @@ class LayerLayout:
     def tensors(self) -> tuple[TensorLayout, TensorLayout]:
         return self.keys, self.values
 
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in self.tensors)
+
 
 @dataclass(frozen=True)
 class KVLayout:
@@ -80,7 +109,12 @@ class KVLayout:
 
     @cached_property
     def bytes_per_token(self) -> int:
-        return sum(tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in self._tensors)
+        return sum(layer.bytes_per_token for layer in self.layers)
+
+    @cached_property
+    def turns_alike(self) -> bool:
+        """Whether one rotation serves the keys of all layers, and one the values."""
+        return len({layer.tensors for layer in self.layers}) == 1
 
     @property
     def devices(self) -> set[torch.device]:
@@ -92,6 +126,10 @@ class KVLayout:
 
     def allocate(self, tokens: int) -> KV:
         """Room for `tokens` tokens, not initialised, in one allocation for each device and dtype."""
+        if len({replace(tensor, rotation=None) for tensor in set(self._tensors)}) == 1:
+            first = self._tensors[0]
+            shape = (len(self.layers), 2, first.heads, tokens, first.size)
+            return KV.of_stack(uninitialised(prod(shape), first.device, first.dtype).view(shape))
         sizes = defaultdict(list)
         for tensor in self._tensors:
             sizes[tensor.device, tensor.dtype].append(tensor.heads * tokens * tensor.size)
@@ -109,10 +147,16 @@ class KVLayout:
     def copy(self, source: KVHandle, start: int, length: int, room: int = 0) -> KV:
         """A copy of some tokens that keeps nothing else of `source` alive, in a buffer of at least `room`."""
         copied = self.allocate(max(length, room))
-        for index, layer in enumerate(copied.view(0, length).layers):
-            for target, tensor in zip(layer, source.read(index, start, length), strict=True):
+        depth = len(self.layers)
+        for layers in groups(range(depth), depth if is_stacked(source) and is_stacked(copied) else 1):
+            pairs = zip(read_layers(copied, layers, 0, length), read_layers(source, layers, start, length), strict=True)
+            for target, tensor in pairs:
                 target.copy_(tensor)
         return copied
+
+
+def groups(layers: range, size: int) -> list[range]:
+    return [layers[at : at + size] for at in range(0, len(layers), size)]
 
 
 def uninitialised(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -126,6 +170,8 @@ def copy_quietly(target: Tensor, source: Tensor) -> None:
     """On the host, through NumPy. Torch would start a second team of threads, which slows the pass beside it."""
     if all(each.is_cpu and each.numel() and each.stride(-1) == 1 for each in (target, source)):
         np.copyto(target.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
+    elif source.is_cpu and target.is_cuda:
+        upload(target, source)
     else:
         target.copy_(source)
 

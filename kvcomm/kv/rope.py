@@ -1,9 +1,11 @@
 """Moving KV between positions under rotary position embeddings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from kvcomm.kv.devices import send
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,10 +14,15 @@ class Rotation:
 
     inv_freq: Tensor  # [pairs], the model's own values
     interleaved: bool  # a pair is (2i, 2i + 1), not (i, i + pairs)
+    _placed: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False)
 
-    def angles(self, start: int, length: int) -> Tensor:
+    def angles(self, start: int, length: int, device: torch.device) -> Tensor:
         """[length, pairs] in fp64, rounded as the model rounds them, so that un-rotating leaves no residue."""
-        return (torch.arange(start, start + length, dtype=torch.float32)[:, None] * self.inv_freq).double()
+        device = device if device.type == "cuda" else self.inv_freq.device  # not every other kind has fp64
+        if device not in self._placed:
+            self._placed[device] = send(self.inv_freq, device)
+        positions = torch.arange(start, start + length, dtype=torch.float32, device=device)
+        return (positions[:, None] * self._placed[device]).double()
 
     def turn(self, angles: Tensor, device: torch.device) -> "Turn":
         """A turn by `angles`, [tokens or 1, pairs]. It has no scale: YaRN's is already in the stored keys."""

@@ -57,11 +57,6 @@ class Match:
     _segment: Segment = field(repr=False)
     _offset: int = field(repr=False)  # the index in the segment of the token at `start`
 
-    @classmethod
-    def whole(cls, segment: Segment) -> "Match":
-        """All of a segment, where it was computed."""
-        return cls(segment.start, segment.start + len(segment.tokens), "prefix", segment.origin, segment, 0)
-
     def __len__(self) -> int:
         return self.end - self.start
 
@@ -75,6 +70,11 @@ class Match:
         """Each token's `Fate`, if it is reused here."""
         fates = self._segment.fates
         return np.full(len(self), Fate.MOVED) if fates is None else fates[self._offset : self._offset + len(self)]
+
+
+def all_of(segment: Segment) -> Match:
+    """Where it was computed."""
+    return Match(segment.start, segment.start + len(segment.tokens), "prefix", segment.origin, segment, 0)
 
 
 def positions_of(matches: Iterable[Match]) -> Tokens:

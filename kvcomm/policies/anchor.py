@@ -58,7 +58,7 @@ class Anchor(Policy):
         for run, weights in passed.items():
             reuse += _corrected(context, run, weights)
             overhang += range(run.start + min(map(len, weights)), run.end)
-            uses.append(CountUse(context._route(run), max(weights, key=weights.__getitem__).signature.source))
+            uses.append(CountUse(context._route(run), max(weights, key=weights.__getitem__)._signature.source))
         return Plan(
             reuse=reuse, recompute=overhang, reason="no anchor has seen this text after its placeholder", _updates=uses
         )
@@ -68,7 +68,7 @@ class Anchor(Policy):
         pool = context._known.anchors(context._route(run))
         for anchor in pool if self.threshold else ():
             # Anchors of one recurring text are all equally near to it, so by their entropy it would never pass.
-            if anchor.signature.source == Signature.source_of(run) and len(anchor) >= len(run):
+            if anchor._signature.source == Signature.source_of(run) and len(anchor) >= len(run):
                 return {anchor: 1.0}
         longest = sorted(map(len, pool), reverse=True)
         if len(pool) >= 2 and 0 < len(run) - longest[1] <= _OVERHANG:
@@ -76,7 +76,7 @@ class Anchor(Policy):
         anchors = [anchor for anchor in pool if len(anchor) >= len(run)]
         if len(anchors) < 2:
             return f"its route has {len(anchors)} of the 2 anchors needed: at least as long, and from finished requests"
-        distances = Signature.of(context._layout, run).distances([anchor.signature for anchor in anchors])
+        distances = Signature.of(context._layout, run).distances([anchor._signature for anchor in anchors])
         weights = torch.softmax(-distances, 0)
         entropy = float(torch.special.entr(weights).sum()) * log2(torch.e)
         limit = self.threshold * log2(len(anchors))
@@ -103,13 +103,13 @@ def _literal_after(context: Context, run: Match) -> range:
 
 
 def _corrected(context: Context, run: Match, weights: _Weights) -> Iterator[Reuse]:
-    yield Reuse(run, partial(_add_changes, {anchor.change: weight for anchor, weight in weights.items()}))
+    yield Reuse(run, partial(_add_changes, {anchor._change: weight for anchor, weight in weights.items()}))
     span = _literal_after(context, run)
     tokens = context.tokens[span].tobytes()
     seen = {
-        anchor.literal: weight
+        anchor._literal: weight
         for anchor, weight in weights.items()
-        if anchor.literal and anchor.literal_tokens == tokens
+        if anchor._literal and anchor._literal_tokens == tokens
     }
     for match in context.matches:
         if match.start in span and (total := sum(seen.values())):

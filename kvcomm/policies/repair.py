@@ -73,7 +73,7 @@ def _errors(texts: list[Match], correctors: list[Corrector | None], layers: int)
 
     What a correction leaves is in proportion to what it changed. Without one, a text's first tokens are worst.
     """
-    known = [corrector.changes(layers) if corrector else None for corrector in correctors]
+    known = [corrector.changes() if corrector else None for corrector in correctors]
     measured = [changes for changes in known if changes is not None]
     usual = torch.cat(measured, 1).mean(1, keepdim=True) if measured else torch.ones(layers, 1)
     guesses = (usual * (1 + 2 * (-torch.arange(len(text)) / 16).exp()).square() for text in texts)

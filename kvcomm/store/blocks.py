@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
     def offsets(self, layout: KVLayout) -> list[int]:
         """The byte at which each of its layers starts, and then its size."""
-        sizes = (row_bytes(layout.layers[layer]) * (self.end - self.start) for layer in self.layers(layout))
+        sizes = (layout.layers[layer].bytes_per_token * (self.end - self.start) for layer in self.layers(layout))
         return list(accumulate(sizes, initial=0))
 
     def overlaps(self, start: int, end: int) -> bool:
@@ -65,10 +65,6 @@ def unpack(layout: KVLayout, block: Block, value: Tensor | None, target: KV, pos
         for view, tensor in zip(views, target.read(layer, start - positions.start, end - start), strict=True):
             copy_quietly(tensor, view.narrow(2, start - block.start, end - start))
     return True
-
-
-def row_bytes(layer: LayerLayout) -> int:
-    return sum(_widths(layer))
 
 
 def layer_views(layer: LayerLayout, rows: Tensor) -> LayerKV:

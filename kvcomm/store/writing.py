@@ -6,7 +6,7 @@ from itertools import compress
 from uuid import uuid4
 
 from kvcomm.kv.layout import KVLayout
-from kvcomm.kv.segment import Match, Segment
+from kvcomm.kv.segment import Match, Segment, all_of
 from kvcomm.store.base import Keys
 from kvcomm.store.blocks import Block, pack, slabs
 from kvcomm.store.keys import SHORTEST_PASSAGE, Space
@@ -59,7 +59,7 @@ class Writer:
             blocks = [block for block in chain.blocks if block.overlaps(start, end)]
         else:
             blocks = slabs(self.layout, name, start, end)
-            self._write_blocks(blocks, [Match.whole(segment)], [])
+            self._write_blocks(blocks, [all_of(segment)], [])
         salience = None
         if segment.salience is not None:
             self.tier.set(salience := f"salience/{name}", segment.salience)

@@ -4,6 +4,7 @@ import torch
 
 from kvcomm.anchors.regard import PLACES, observe_regard, regard
 from kvcomm.anchors.regression import Corrector, Moments, Regression, place_features
+from kvcomm.kv.assembly import Placement, Reuse
 from kvcomm.kv.layout import KV, KVLayout, LayerKV, LayerLayout, TensorLayout
 from kvcomm.kv.segment import Match, Segment
 
@@ -16,10 +17,13 @@ def changed(base):
     return base + base @ MIX + 3 * place_features(base.shape[2])[:, 3:]
 
 
+def run_of(base):
+    segment = Segment(np.arange(base.shape[2]), 0, KV([LayerKV(base, base)] * 2), 0, "", "a", "prompt")
+    return Match(0, base.shape[2], "run", "prompt", segment, 0)
+
+
 def observe(base, truth=None):
-    tokens, truth = base.shape[2], changed(base) if truth is None else truth
-    segment = Segment(np.arange(tokens), 0, KV([LayerKV(base, base)] * 2), 0, "", "a", "prompt")
-    run = Match(0, tokens, "run", "prompt", segment, 0)
+    run, truth = run_of(base), changed(base) if truth is None else truth
     return Moments.observe(LAYOUT, KV([LayerKV(truth, truth)] * 2), {run: torch.zeros(2, PLACES)})
 
 
@@ -28,9 +32,9 @@ def noise(seed, tokens):
 
 
 def corrected(regression, base, layer=1):
-    keys = base.clone()
-    Corrector(regression, base.shape[2], 1)(layer, keys, base.clone())
-    return keys
+    buffer = LAYOUT.allocate(base.shape[2])
+    Placement(LAYOUT, buffer, Reuse(run_of(base), Corrector(regression, base.shape[2], 1))).write_all()
+    return buffer.layers[layer].keys
 
 
 def test_the_weights_are_those_of_ridge_regression_and_sums_merge_by_addition():

@@ -1,0 +1,80 @@
+"""Short passes as CUDA graphs. Launching a pass's kernels one by one takes longer than a GPU takes to run them.
+
+A graph replays fixed shapes at fixed addresses. So it runs in the engine's spare buffer, with its queries padded by
+repeats of the last, and over a round number of keys, of which the mask hides those that aren't written yet.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcomm.errors import first_line
+from kvcomm.hf.forward import Forward
+from kvcomm.kv.devices import send
+from kvcomm.kv.spare import ROOM_STEP, Loan
+from kvcomm.prompt.tokens import Tokens
+
+_QUERIES = (1, 16, 32, 64, 96, 128, 192, 256)  # longer passes keep a GPU busy by themselves
+
+Replay = Callable[[], Tensor]
+Capture = Callable[[Replay], Replay]
+
+
+class CudaCapture:
+    """Its graphs share their scratch memory, so the result of one is copied before another runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._graphs: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+
+    def __call__(self, run: Replay) -> Replay:
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        pool = next((each.pool() for each in self._graphs), None)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            run()  # libraries set themselves up on their first call, which can't be captured
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                logits = run()
+        main.wait_stream(self._stream)
+        self._graphs[graph] = None
+
+        def replay() -> Tensor:
+            graph.replay()
+            return logits.clone()
+
+        return replay
+
+
+class Graphs:
+    """Those of one variant. Each is captured when it is first needed, and lasts as long as its buffer."""
+
+    def __init__(self, forward: Forward, capture: Capture) -> None:
+        self._forward, self._capture = forward, capture
+        self._passes: WeakKeyDictionary[Loan, dict[tuple[int, int], tuple[Tensor, Replay]]] = WeakKeyDictionary()
+        self._works = True
+
+    @torch.inference_mode()
+    def run(self, loan: Loan, tokens: Tokens, positions: Tokens) -> Tensor | None:
+        """As `Forward.in_buffer`, or None if no graph suits. All that the buffer holds must be numbers."""
+        queries = next((count for count in _QUERIES if count >= len(tokens)), None)
+        if queries is None or not self._works:
+            return None
+        keys = min(loan.room, (int(positions[-1]) // ROOM_STEP + 1) * ROOM_STEP)
+        padded = np.pad(np.stack([tokens, positions]), ((0, 0), (0, queries - len(tokens))), mode="edge")
+        inputs, passes = send(torch.from_numpy(padded), self._forward.device), self._passes.setdefault(loan, {})
+        if (queries, keys) not in passes:
+            try:
+                passes[queries, keys] = inputs, self._capture(partial(self._forward.fixed, loan.buffer, inputs, keys))
+            except RuntimeError as error:  # as when a model reads a tensor on the host, to choose its experts
+                self._works = False
+                warnings.warn(f"this model runs without CUDA graphs: {first_line(error)}", stacklevel=1)
+                return None
+        fixed, replay = passes[queries, keys]
+        fixed.copy_(inputs)
+        return replay()
