@@ -186,13 +186,28 @@ def test_bench_speed_runs_every_method_on_text_that_is_new_in_every_request(kvco
     assert (row["prefix", "3"]["kl"], row["rotate", "1"]["kl"]) == (None, None)
     assert row["rotate", "3"]["kl"] > 0
     assert 0 < summary["peak_engine_bytes"] < summary["peak_process_bytes"]
-    assert set(summary["decode_seconds_per_token"]) == {"stock", "kvcomm"}
+    assert set(summary["decode_seconds_per_token"]) == set(summary["cold_ttft"]) == {"stock", "kvcomm"}
+    assert summary["decode_context"] == row["stock", "3"]["computed_tokens"]
 
 
-def test_bench_speed_shows_tables(kvcomm):
-    status, out, _ = kvcomm("bench", "speed", "--random-weights", "tiny", "--policy", "rotate", *SMALL)
+def test_bench_speed_shows_tables_and_draws_a_plot(kvcomm, tmp_path):
+    flags = ["--policy", "rotate", "--profile", "--plot", tmp_path / "speed.svg"]
+    status, out, _ = kvcomm("bench", "speed", "--random-weights", "tiny", *flags, *SMALL)
     assert status == 0
-    assert all(part in out for part in ("Times faster than stock", "floor", "put off", "Peak memory"))
+    assert all(part in out for part in ("Times faster than stock", "floor", "put off", "Peak memory", "tokenise"))
+    assert all(part in (tmp_path / "speed.svg").read_text() for part in ("stock", "rotate", "agent 3"))
+
+
+def test_a_profile_divides_all_of_the_time_to_the_first_token_and_nothing_later(kvcomm):
+    flags = ["--policy", "learned", "--max-kl", 100, "--warm-up", 1, "--profile", "--no-baselines", "--json"]
+    *timings, summary = rows(kvcomm("bench", "speed", "--random-weights", "tiny", *flags, *SMALL))
+    assert [(row["method"], row["speedup"]) for row in timings] == [("learned", None)] * 4
+    assert summary["cold_ttft"] == summary["decode_seconds_per_token"] == {}
+    for row in timings:
+        assert min(row["steps"].values()) > 0  # "other" is what the rest leave
+        assert sum(row["steps"].values()) == pytest.approx(sum(row["ttft_samples"]) / 2)
+    assert {"tokenise", "match", "plan", "copy", "attention", "pass", "other"} == set(timings[0]["steps"])
+    assert set(timings[2]["steps"]) - set(timings[0]["steps"]) == {"rotate", "correct"}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Error against speed, as a picture."""
+"""The benchmarks' pictures."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from kvcomm import ConfigError
-from kvcomm_agents.bench.quality_report import Estimate, Summary
+from kvcomm_agents.bench.quality_report import Summary
+from kvcomm_agents.bench.speed_report import Row
 
 _FORMATS = (".png", ".svg", ".pdf")
 _EXACT = 1e-4  # the KL below which the axis is linear, so that an exact policy has a place on it
@@ -19,12 +20,12 @@ def check_plot_path(path: Path) -> None:
         raise ConfigError(f"--plot must be a file in a folder that exists; got {path}")
 
 
-def plot(summaries: Sequence[Summary], title: str, path: Path) -> None:
+def plot_quality(summaries: Sequence[Summary], title: str, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
     for each, marker in zip(summaries, "os^Dv<>PX*" * len(summaries), strict=False):
         ttft, kl = each.figures["ttft"], each.figures["kl"]
-        axes.errorbar(ttft.value, kl.value, _arms(kl), _arms(ttft), fmt=marker, capsize=2, label=each.policy)
+        axes.errorbar(ttft.value, kl.value, kl.arms, ttft.arms, fmt=marker, capsize=2, label=each.policy)
     if min(each.figures["kl"].low for each in summaries) < _EXACT:
         axes.set_yscale("symlog", linthresh=_EXACT)
     else:
@@ -34,11 +35,28 @@ def plot(summaries: Sequence[Summary], title: str, path: Path) -> None:
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
+    _save(figure, path)
+
+
+def plot_speed(rows: Sequence[Row], title: str, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    methods = list(dict.fromkeys(row.method for row in rows if row.method != "floor"))
+    agents, width = [row.agent for row in rows if row.method == methods[0]][:-1], 0.9 / len(methods)
+    for index, method in enumerate(methods):
+        seconds = [row.ttft for row in rows if row.method == method][:-1]
+        places = [at + (index - (len(methods) - 1) / 2) * width for at in range(len(agents))]
+        axes.bar_label(axes.bar(places, seconds, width, label=method), fmt="%#.3g", fontsize=min(7, 28 / len(methods)))
+    axes.set_xticks(range(len(agents)), [f"agent {agent}" for agent in agents])
+    axes.set_ylabel("median time to first token, s")
+    axes.set_title(title, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper left", frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path, dpi=120)
     except OSError as error:
         raise ConfigError(f"can't write {path}: {error.strerror}") from None
-
-
-def _arms(estimate: Estimate) -> list[list[float]]:
-    return [[max(0, estimate.value - estimate.low)], [max(0, estimate.high - estimate.value)]]

@@ -11,8 +11,6 @@ from kvcomm_agents.bench.quality import Scored
 from kvcomm_agents.estimates import Estimate
 from kvcomm_agents.terminal import show, show_table
 
-__all__ = ["Estimate", "Summary", "show_summaries", "summarise"]
-
 _RESAMPLES = 1000
 
 _Columns = dict[str, npt.NDArray[np.float64]]

@@ -88,7 +88,6 @@ class _Replayed(ReplayCall):
         self._draft = draft
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        int(logits.argmax())  # waits for the device, as choosing a first token would
-        self._first_token()
+        self._first_token(logits)
         self.logits = _along(executor, sequence, logits, self._draft)
         return super().advance(executor, sequence, logits)

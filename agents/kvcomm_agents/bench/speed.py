@@ -2,20 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
 
 from kvcomm import ConfigError, LLMChat
 from kvcomm.chat import CallOptions
 from kvcomm.engine.results import Prefill, Reply
 from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.policies import Anchor, Context, Learned, Plan, Policy, Prefix
+from kvcomm.steps import Step, recording
 from kvcomm_agents.bench.reference import Reference
 from kvcomm_agents.bench.scoring import Score, replay_along
 from kvcomm_agents.bench.stock import check_comparable, run_stock
 from kvcomm_agents.bench.workload import Turn, Workload
 
+if TYPE_CHECKING:
+    from kvcomm_agents.bench.peer import Peer
+
 FLOOR_TOKENS = 16
+_DECODE_CONTEXT = 3000  # tokens; decoding is timed after the first prompt of that length, or else after the last
 _MOST_ANCHOR_SEEDS = 5
 
 
@@ -44,6 +53,7 @@ class Sample:
     reused_tokens: int
     computed_tokens: int
     score: Score | None = None
+    steps: Mapping[Step, float] = field(default_factory=dict)  # of `ttft`, if it was profiled
 
     @classmethod
     def of(cls, result: Reply | Prefill, score: Score | None = None) -> "Sample":
@@ -54,13 +64,28 @@ class Sample:
 
 @dataclass
 class Measurements:
+    loaded_process_bytes: int
     samples: dict[str, dict[str, list[Sample]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
     """By method, then agent: one for each request."""
     seed_requests: dict[str, int] = field(default_factory=dict)
+    cold_seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """To the first token of the first agent's prompt, with nothing at all stored."""
     seconds_per_token: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    decode_context: int | None = None
     audit_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By method: audits and learning, over the measured requests."""
     peak_engine_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What is measured beside the policies' first tokens."""
+
+    baselines: bool  # stock, `prefix` and the floor; `kl` and `decode_tokens` need them
+    kl: bool
+    decode_tokens: int
+    profile: bool
+    peer: "Peer | None"
 
 
 class SpeedBench:
@@ -69,16 +94,19 @@ class SpeedBench:
     The methods take turns call by call, so that a machine whose speed drifts treats them alike.
     """
 
-    def __init__(self, llm: LLMChat, policies: Mapping[str, Policy], progress: Callable[[str], None], kl: bool) -> None:
+    def __init__(
+        self, llm: LLMChat, policies: Mapping[str, Policy], progress: Callable[[str], None], extras: Extras
+    ) -> None:
         check_comparable(llm)
-        self._llm, self._progress, self._kl = llm, progress, kl
-        self._policies = {"prefix": Prefix(), **policies}
-        self._found = Measurements()
+        self._llm, self._progress, self._extras = llm, progress, extras
+        self._policies = {"prefix": Prefix(), **policies} if extras.baselines else dict(policies)
+        self._found = Measurements(psutil.Process().memory_info().rss)
         self._audit_seconds = 0.0  # the engine's, when it was last read
 
-    def run(self, workload: Workload, warm_up: int, decode_tokens: int) -> Measurements:
+    def run(self, workload: Workload, warm_up: int) -> Measurements:
         self._progress("caching the system prompts")
-        run_stock(self._llm, workload.empty[0].messages)
+        if self._extras.baselines:
+            run_stock(self._llm, workload.empty[0].messages)
         for name, policy in self._policies.items():
             self._warm(name, workload.empty)
             self._seed(name, workload.seeds[: seed_requests(policy, warm_up)])
@@ -87,8 +115,10 @@ class SpeedBench:
             self._progress(f"measuring request {number} of {len(workload.measured)}")
             for name in self._policies:  # the methods share a budget, and one may have evicted another's system prompts
                 self._warm(name, workload.empty)
+            if self._extras.peer:
+                for turn in workload.empty:
+                    self._extras.peer.first_token(turn.messages)
             self._measure(turns)
-            self._measure_decoding(turns[0], decode_tokens)
         return self._found
 
     def _seed(self, name: str, requests: list[list[Turn]]) -> None:
@@ -111,24 +141,55 @@ class SpeedBench:
         return samples
 
     def _measure(self, turns: list[Turn]) -> None:
-        llm, samples = self._llm, self._found.samples
+        lengths = [len(self._llm._codec.encode_chat(turn.messages).tokens) for turn in turns]
+        decoded = next((length for length in lengths if length >= _DECODE_CONTEXT), lengths[-1])
         with ExitStack() as requests:
             for name in self._policies:
                 requests.callback(self._count_audits, name)
-                requests.enter_context(llm.request(name))
-            for turn in turns:
-                scored = self._kl and turn is not turns[0] and any(each.moves_kv for each in self._policies.values())
-                (ttft, *_), reference = run_stock(llm, turn.messages, KL_TOKENS if scored else 1)
-                tokens = len(llm._codec.encode_chat(turn.messages).tokens)
-                samples["stock"][turn.agent].append(Sample(ttft, 0, 0, 0, tokens))
-                for name, policy in self._policies.items():
-                    samples[name][turn.agent].append(
-                        self._call(name, turn, reference if scored and policy.moves_kv else None)
-                    )
-                floor = llm.prefill(turn.messages, agent=turn.agent, request="prefix", salt="prefix", policy=Floor())
-                if floor.report.computed_tokens > FLOOR_TOKENS:
-                    raise ConfigError("the engine's budget can't hold the prompts being measured; raise --memory")
-                samples["floor"][turn.agent].append(Sample.of(floor))
+                requests.enter_context(self._llm.request(name))
+            for turn, length in zip(turns, lengths, strict=True):
+                if self._extras.baselines:
+                    self._with_baselines(turn, length, first=turn is turns[0], decodes=length == decoded)
+                else:
+                    self._take_turns(turn, None)
+
+    def _with_baselines(self, turn: Turn, length: int, first: bool, decodes: bool) -> None:
+        llm, found = self._llm, self._found
+        scored = self._extras.kl and not first and any(each.moves_kv for each in self._policies.values())
+        steps = self._extras.decode_tokens if decodes else 0
+        times, said = run_stock(llm, turn.messages, max(1, steps, KL_TOKENS * scored))
+        found.samples["stock"][turn.agent].append(Sample(times[0], 0, 0, 0, length))
+        if first:
+            found.cold_seconds["stock"].append(times[0])
+            found.cold_seconds["kvcomm"].append(self._cold(turn))
+        self._take_turns(turn, Reference(said.reply[:KL_TOKENS], said.logits[:KL_TOKENS]) if scored else None)
+        floor = llm.prefill(turn.messages, agent=turn.agent, request="prefix", salt="prefix", policy=Floor())
+        if floor.report.computed_tokens > FLOOR_TOKENS:
+            raise ConfigError("the engine's budget can't hold the prompts being measured; raise --memory")
+        found.samples["floor"][turn.agent].append(Sample.of(floor))
+        if steps > 1:
+            self._measure_decoding(turn, times[:steps])
+
+    def _take_turns(self, turn: Turn, reference: Reference | None) -> None:
+        for name, policy in self._policies.items():
+            with recording(self._settle) if self._extras.profile else nullcontext() as record:
+                sample = self._call(name, turn, reference if policy.moves_kv else None)
+            steps = record.seconds(sample.ttft) if record else {}
+            self._found.samples[name][turn.agent].append(replace(sample, steps=steps))
+        if self._extras.peer:
+            seconds, tokens, cached = self._extras.peer.first_token(turn.messages)
+            self._found.samples["peer"][turn.agent].append(Sample(seconds, 0, cached, 0, tokens - cached))
+
+    def _settle(self) -> None:
+        if self._llm.model.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+
+    def _cold(self, turn: Turn) -> float:
+        """Under the chat's default policy. Nothing is kept, so that the next is as cold."""
+        try:
+            return self._llm.generate(turn.messages, request="cold", salt="cold", max_new_tokens=1).ttft
+        finally:
+            self._llm.engine.discard_request("cold")
 
     def _count_audits(self, name: str) -> None:
         """Run the audits of a request that has just committed. Nothing else is being timed meanwhile."""
@@ -146,17 +207,11 @@ class SpeedBench:
         self._found.peak_engine_bytes = max(self._found.peak_engine_bytes, self._llm.engine.stats()["bytes"])
         return sample
 
-    def _measure_decoding(self, turn: Turn, tokens: int) -> None:
-        if tokens < 2:
-            return
-        times, _ = run_stock(self._llm, turn.messages, tokens)
-        reply = self._llm.generate(
-            turn.messages, agent=turn.agent, salt="prefix", policy="prefix", max_new_tokens=tokens
-        )
-        steps = {
-            "stock": (times[-1] - times[0], len(times) - 1),
-            "kvcomm": (reply.elapsed - reply.ttft, len(reply.token_ids) - 1),
-        }
-        if all(count for _, count in steps.values()):
-            for name, (seconds, count) in steps.items():
-                self._found.seconds_per_token[name].append(seconds / count)
+    def _measure_decoding(self, turn: Turn, stock: list[float]) -> None:
+        """`stock` has the time of each of its tokens."""
+        options = CallOptions(agent=turn.agent, request="prefix", salt="prefix", policy="prefix")
+        reply = self._llm.generate(turn.messages, max_new_tokens=len(stock), **options)
+        if len(stock) > 1 and len(reply.token_ids) > 1:
+            self._found.decode_context = reply.report.prompt_tokens
+            self._found.seconds_per_token["stock"].append((stock[-1] - stock[0]) / (len(stock) - 1))
+            self._found.seconds_per_token["kvcomm"].append((reply.elapsed - reply.ttft) / (len(reply.token_ids) - 1))

@@ -32,7 +32,7 @@ def clients(
     url: Annotated[
         str | None, Option(help="Drive this OpenAI-compatible server instead, as in http://host/v1.")
     ] = None,
-    served_name: Annotated[str | None, Option(help="That server's name for the model. Default: --model.")] = None,
+    served_name: options.ServedName = None,
     api_key: Annotated[str | None, Option(help="For that server.")] = None,
     text: Annotated[Path | None, Option(help="A file of prose. Default: Python's language reference.")] = None,
     replicas: Annotated[

@@ -30,6 +30,10 @@ Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. De
 STORE_HELP = "A folder or a redis:// URL, optionally with a cap, as in '~/kv cap=20GB'. Repeat it for tiers."
 Store = Annotated[list[str] | None, Option(help=STORE_HELP)]
 State = Annotated[Path | None, Option(help="A file of learned state: loaded if it is there, and saved at the end.")]
+Compile = Annotated[
+    bool, Option("--compile", help="CUDA graphs for short passes; on a CPU, torch.compile for decoding.")
+]
+ServedName = Annotated[str | None, Option(help="That server's name for the model. Default: --model.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
 MaxNewTokens = Annotated[int | None, Option(min=1, help="The longest reply, for every agent.")]
 RunCode = Annotated[bool, Option("--run-code", help="Run code that the model writes, in bubblewrap.")]
@@ -55,11 +59,11 @@ def given(**flags: Any) -> Mapping[str, Any]:
 
 
 def engine_config(
-    in_file: "KVCommConfig | None", memory: str | None, store: list[str] | None = None, transfer: str | None = None
+    in_file: "KVCommConfig | None", memory: str | None, store: list[str] | None = None, **others: str | bool | None
 ) -> "KVCommConfig | None":
     from kvcomm import KVCommConfig
 
-    flags = given(memory=memory, store=store or None, transfer=transfer or None)
+    flags = given(memory=memory, **{name: value or None for name, value in {"store": store, **others}.items()})
     return KVCommConfig(**{**dict(in_file or ()), **flags}) if flags else in_file
 
 
@@ -69,6 +73,13 @@ def check_state(state: Path | None) -> None:
 
     if state and not os.path.isdir(state.parent):
         raise ConfigError(f"--state must be in a folder that exists; got {state}")
+
+
+def check_plot(path: Path) -> None:
+    require_extra("plot", "matplotlib")
+    from kvcomm_agents.bench.plot import check_plot_path
+
+    check_plot_path(path)
 
 
 def load_state(llm: "LLMChat", state: Path | None) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvcomm import InvalidRequest, KVCommConfig
+from kvcomm import InvalidRequest
 from kvcomm.errors import named_in_errors
 from kvcomm_agents.bench.cases import load_workload
 from kvcomm_agents.commands import options
@@ -36,13 +36,10 @@ def quality(
     """How far each policy strays from the stock model, and how soon its first token comes."""
     team, cases = load_workload(workload, path, skip, limit, document_words)
     team = team.changed(**options.given(max_new_tokens=max_new_tokens))
-    config = KVCommConfig(**options.given(memory=memory))
+    config = options.engine_config(None, memory)
     policies = read_policies(policy, options.given(max_kl=max_kl, threshold=threshold))
     if plot:
-        options.require_extra("plot", "matplotlib")
-        from kvcomm_agents.bench import plot as plotting
-
-        plotting.check_plot_path(plot)
+        options.check_plot(plot)
 
     from kvcomm.hf.loading import ModelSource, silence_transformers
     from kvcomm_agents.bench.machine import machine
@@ -84,4 +81,6 @@ def quality(
         show_summaries(summaries)
         show(f"Beside the first tokens, {stats['audits']} audits took {stats['audit_seconds']:.1f} s.")
     if plot:
-        plotting.plot(summaries, title, plot)
+        from kvcomm_agents.bench.plot import plot_quality
+
+        plot_quality(summaries, title, plot)

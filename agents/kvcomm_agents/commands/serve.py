@@ -41,6 +41,7 @@ def serve(
     config: Annotated[Path | None, Option(help="A YAML file of engine settings.")] = None,
     memory: options.Memory = None,
     store: options.Store = None,
+    compile: options.Compile = False,
     state: options.State = None,
     grace: Annotated[int, Option(min=1, help="Seconds that a shutdown gives calls to end, and then audits.")] = 60,
     api_key: Annotated[
@@ -90,7 +91,7 @@ def serve(
         prefill_urls=tuple(url.rstrip("/") for url in prefill_url or ()),
     )
     in_file = KVCommConfig.from_yaml(config) if config else None
-    engine = options.engine_config(in_file, memory, store, transfer) or KVCommConfig()
+    engine = options.engine_config(in_file, memory, store, transfer=transfer, compile=compile) or KVCommConfig()
     if engine.transfer:  # replies' KV reaches the prefill side through the store; the cap was the buffer's
         engine = _with_store(engine, read_locations(engine.transfer)[0].uncapped)
     if bool(role) != bool(engine.transfer):

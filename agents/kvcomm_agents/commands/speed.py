@@ -1,12 +1,13 @@
 """`kvcomm bench speed`."""
 
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from kvcomm import ConfigError, KVCommConfig
+from kvcomm import ConfigError
 from kvcomm_agents.commands import options
 from kvcomm_agents.policies import read_policies
 from kvcomm_agents.terminal import note
@@ -26,6 +27,14 @@ def speed(
     random_weights: Annotated[
         str | None, Option(metavar="SHAPE", help="Build a model, with no download: llama-3.1-8b or tiny.")
     ] = None,
+    baselines: Annotated[
+        bool, Option(help="Without stock, prefix and the floor, peak memory is the policies'.")
+    ] = True,
+    profile: Annotated[bool, Option("--profile", help="Divide each policy's time to first token into steps.")] = False,
+    url: Annotated[str | None, Option(help="Also time this OpenAI-compatible server, as in http://host/v1.")] = None,
+    served_name: options.ServedName = None,
+    plot: Annotated[Path | None, Option(help="Draw the times into this .png, .svg or .pdf.")] = None,
+    compile: options.Compile = False,
     memory: options.Memory = None,
     as_json: options.Json = False,
     model: options.Model = None,
@@ -41,9 +50,13 @@ def speed(
     """Time to first token for a team of fully connected agents, beside stock transformers, prefix and the floor."""
     if model is not None and random_weights is not None:
         raise ConfigError("give --model or --random-weights, not both")
-    config = KVCommConfig(**options.given(memory=memory))
+    config = options.engine_config(None, memory, compile=compile)
     flags = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
     policies = read_policies(policy, flags)
+    if url is not None:
+        options.require_extra("serve", "httpx")
+    if plot:
+        options.check_plot(plot)
 
     from kvcomm import LLMChat
     from kvcomm.hf.configs import context_length
@@ -51,8 +64,8 @@ def speed(
     from kvcomm.hf.random_model import RandomSource
     from kvcomm.prompt.codec import ChatCodec
     from kvcomm_agents.bench.prose import read_prose
-    from kvcomm_agents.bench.speed import SpeedBench, seed_requests
-    from kvcomm_agents.bench.speed_report import report
+    from kvcomm_agents.bench.speed import Extras, SpeedBench, seed_requests
+    from kvcomm_agents.bench.speed_report import report, rows_of, summary_of
     from kvcomm_agents.bench.workload import Sizes, Workload
 
     silence_transformers()
@@ -67,8 +80,19 @@ def speed(
     workload = Workload.build(
         sizes, max(seed_requests(each, warm_up) for each in policies.values()), prose, ChatCodec(tokenizer, length)
     )
-    with LLMChat(source.model(*placement), tokenizer, config=config) as llm:
-        found = SpeedBench(llm, policies, note, kl).run(workload, warm_up, decode_tokens)
-        report(
-            found, llm, {"model": source.name, "policies": list(map(str, policies.values())), **asdict(sizes)}, as_json
-        )
+    with ExitStack() as stack:
+        peer = None
+        if url is not None:
+            from kvcomm_agents.bench.peer import Peer
+
+            peer = stack.enter_context(closing(Peer(url, served_name or source.name)))
+            peer.first_token([{"role": "user", "content": "Hello."}])  # so that a wrong URL is found at once
+        llm = stack.enter_context(LLMChat(source.model(*placement), tokenizer, config=config))
+        extras = Extras(baselines, kl, decode_tokens, profile, peer)
+        found = SpeedBench(llm, policies, note, extras).run(workload, warm_up)
+        settings = {"model": source.name, "policies": list(map(str, policies.values())), "compile": compile}
+        report(rows := rows_of(found), {**settings, **asdict(sizes), **summary_of(found, llm)}, as_json)
+    if plot:
+        from kvcomm_agents.bench.plot import plot_speed
+
+        plot_speed(rows, source.name, plot)

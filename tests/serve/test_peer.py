@@ -1,0 +1,36 @@
+"""`kvcomm bench speed --url`, against a real server."""
+
+import json
+
+import pytest
+
+from kvcomm.serve.listening import take_port, url_of
+from tests.support import text
+
+SIZES = ["--agents", 2, "--system-tokens", 30, "--input-tokens", 60, "--reply-tokens", 20, "--requests", 2]
+
+
+@pytest.fixture
+def bench(kvcomm, model_folder, tmp_path):
+    (prose := tmp_path / "prose.txt").write_text(text(1, 2000))
+    return lambda *flags: kvcomm("bench", "speed", "--model", model_folder, "--text", prose, *SIZES, *flags)
+
+
+def test_a_peer_gets_the_same_prompts_with_its_system_prompts_cached(bench, serve, make_llm):
+    served = serve(make_llm(policy="prefix"))
+    status, out, _ = bench("--policy", "rotate", "--url", served.url, "--served-name", "tiny", "--json")
+    row = {(each["method"], each["agent"]): each for each in map(json.loads, out.splitlines()[:-1])}
+    assert status == 0
+    for agent in "12":
+        counts = [
+            (row[each, agent]["exact_tokens"], row[each, agent]["computed_tokens"]) for each in ("peer", "prefix")
+        ]
+        assert counts[0] == counts[1]
+        assert counts[0][0] > 30
+
+
+def test_a_peer_that_refuses_or_is_absent_is_one_line(bench, served):
+    with take_port("127.0.0.1", 0) as closed:
+        for url, cause in ((served.url, "answered 404"), (url_of(closed), "can't reach"), ("nowhere", "can't reach")):
+            status, out, err = bench("--url", url)
+            assert (status, out, err.count("\n"), cause in err) == (1, "", 1, True)
