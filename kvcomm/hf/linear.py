@@ -15,6 +15,7 @@ from kvcomm.steps import step
 
 _LEAST_WEIGHTS = 1 << 16  # below this, calling a kernel costs more than running it
 _USUAL_ROWS, _MOST_ROWS = 64, 512
+_MOST_SHARES = 64
 
 
 class HostLinear(nn.Linear):
@@ -34,7 +35,7 @@ class HostLinear(nn.Linear):
 
     def _few(self, rows: Tensor) -> Tensor:
         """Reading the weights is all of the cost, so each thread takes a share of them."""
-        shares = gcd(self.out_features, _threads())
+        shares = _threads() if self.out_features % _threads() == 0 else gcd(self.out_features, _MOST_SHARES)
         output = torch.bmm(self.weight.view(shares, -1, self.in_features), rows.T.expand(shares, -1, -1))
         output = output.view(self.out_features, -1).T.contiguous()
         return output if self.bias is None else output.add_(self.bias)

@@ -63,7 +63,7 @@ class Variants:
         """For the model without adapters. Its variant is made now, so that no call waits for that."""
         self._tuning = tuning
         self.forget()
-        if not self.active_adapters():
+        if not getattr(self.model, "peft_config", None):
             self.select()
 
     def select(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:

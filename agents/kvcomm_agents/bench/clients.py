@@ -14,7 +14,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvcomm import KVCommError
-from kvcomm_agents.bench.workload import Sizes
+from kvcomm_agents.bench.workload import Sizes, user_text
 
 _SAMPLES = 4  # of the server's memory, in a run of a given duration
 
@@ -84,16 +84,17 @@ class Clients:
         return run
 
     async def _request(self, client: httpx.AsyncClient, run: Run) -> None:
-        text, started = f"The task:\n{self.new_input()}", perf_counter()
-        for number, system in enumerate(self.systems, 1):
-            user = f"{text}\n\nWrite your own reply."
+        question, started = self.new_input(), perf_counter()
+        replies: list[str] = []
+        for system in self.systems:
+            user = user_text(question, replies)
             run.calls.append(call := Call(perf_counter()))
             await self._call(client, [{"role": "system", "content": system}, {"role": "user", "content": user}], call)
             if call.outcome == "429":
                 await asyncio.sleep(1)
             if call.outcome != "200":
                 return
-            text += f"\n\nAgent {number} replied:\n{call.text}"
+            replies.append(call.text)
         run.request_seconds.append(perf_counter() - started)
 
     async def _call(self, client: httpx.AsyncClient, messages: list[dict[str, str]], call: Call) -> None:

@@ -1,5 +1,6 @@
 """The KVCOMM paper's speed setting: fully connected agents, each reading the input and all earlier replies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvcomm import Template
@@ -40,7 +41,10 @@ class Workload:
         passages = Passages(text, codec)
         names = [str(number) for number in range(1, sizes.agents + 1)]
         systems = [passages.take(sizes.system_tokens).replace("{", "(").replace("}", ")") for _ in names]
-        templates = [Template(system=system, user=_user_text(names[:index])) for index, system in enumerate(systems)]
+        slots = [f"{{agent_{name}_current}}" for name in names]
+        templates = [
+            Template(system=system, user=user_text("{user_question}", slots[:at])) for at, system in enumerate(systems)
+        ]
 
         def request(question: str, replies: list[str]) -> list[Turn]:
             values = {f"agent_{name}_current": reply for name, reply in zip(names, replies, strict=True)}
@@ -57,6 +61,6 @@ class Workload:
         return cls(request("", [""] * sizes.agents), [new_request() for _ in range(seeds)], measured)
 
 
-def _user_text(earlier: list[str]) -> str:
-    replies = "".join(f"\n\nAgent {name} replied:\n{{agent_{name}_current}}" for name in earlier)
-    return f"The task:\n{{user_question}}{replies}\n\nWrite your own reply."
+def user_text(question: str, replies: Sequence[str]) -> str:
+    said = "".join(f"\n\nAgent {number} replied:\n{reply}" for number, reply in enumerate(replies, 1))
+    return f"The task:\n{question}{said}\n\nWrite your own reply."
