@@ -7,7 +7,10 @@ import httpx
 
 from kvcomm import KVCommError
 from kvcomm.errors import first_line
+from kvcomm.locations import redacted
 from kvcomm.prompt.messages import Messages
+
+_PATIENCE = 1800  # seconds
 
 
 class Answer(NamedTuple):
@@ -19,7 +22,8 @@ class Answer(NamedTuple):
 class Peer:
     def __init__(self, url: str, model: str) -> None:
         self._url, self._model = url.rstrip("/"), model
-        self._client = httpx.Client(timeout=None, trust_env=False)
+        self._name = redacted(url)
+        self._client = httpx.Client(timeout=_PATIENCE, trust_env=False)
 
     def first_token(self, messages: Messages) -> Answer:
         """It is asked for one token, so its whole answer comes with that."""
@@ -30,15 +34,15 @@ class Peer:
             seconds = perf_counter() - started
             if not response.is_success:
                 raise KVCommError(
-                    f"{self._url} answered {response.status_code}: {' '.join(response.text.split()):.300}"
+                    f"{self._name} answered {response.status_code}: {' '.join(response.text.split()):.300}"
                 )
             usage = response.json()["usage"]
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-            return Answer(seconds, usage["prompt_tokens"], cached)
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+            return Answer(seconds, int(usage["prompt_tokens"]), int(cached))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise KVCommError(f"can't reach {self._url}: {first_line(error)}") from None
+            raise KVCommError(f"can't reach {self._name}: {first_line(error)}") from None
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise KVCommError(f"{self._url} gave no chat completion with `usage`") from None
+            raise KVCommError(f"{self._name} gave no chat completion with `usage`") from None
 
     def close(self) -> None:
         self._client.close()

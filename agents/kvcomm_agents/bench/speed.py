@@ -204,7 +204,8 @@ class SpeedBench:
             sample = Sample.of(reply, Score.of(reference, logits))
         else:
             sample = Sample.of(self._llm.replay(turn.messages, turn.reply, **options))
-        self._found.peak_engine_bytes = max(self._found.peak_engine_bytes, self._llm.engine.stats()["bytes"])
+        stats = self._llm.engine.stats()
+        self._found.peak_engine_bytes = max(self._found.peak_engine_bytes, stats["bytes"] + stats["buffer_bytes"])
         return sample
 
     def _measure_decoding(self, turn: Turn, stock: list[float]) -> None:
