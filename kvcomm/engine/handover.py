@@ -43,7 +43,7 @@ class HandOverCall(Call[Timing]):
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
         self._first_token(logits)
         self.buffer = sequence.buffer  # an audit writes only from the last token on
-        self._sequence = sequence  # or its buffer could be lent again while it is being sent
+        self._loan = sequence.loan  # or the buffer could be lent again while it is being sent
         self.settled.set()
         return False
 

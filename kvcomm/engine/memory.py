@@ -270,15 +270,18 @@ class Memory:
             self._evictions += 1
             if self._knowledge.nbytes > self.limit // 2:
                 self._knowledge.evict()
-            elif self.spare.nbytes and self._crowds_out_spare():
+                continue
+            oldest = next((entry for entry in self._entries if entry not in self.pinned), None)
+            if oldest is None or (self.spare.nbytes and self._outranks_spare(oldest)):
                 self.spare.drop()
             else:
-                oldest = next(entry for entry in self._entries if entry not in self.pinned)
                 self._dropped += isinstance(oldest, Job)
                 self._drop(oldest)
 
-    def _crowds_out_spare(self) -> bool:
-        """Whether what open requests have staged needs the spare buffer's room, with all that can't be evicted."""
+    def _outranks_spare(self, oldest: _Entry) -> bool:
+        """Whether the spare buffer's room is needed for what was promised a place: documents, pins, open requests."""
+        if isinstance(oldest, Segment) and oldest.salience is not None:
+            return True
         kept = {*self.pinned, *self._owners, *self._requests.values(), *islice(reversed(self._entries), 1)}
         return (
             sum(self._entries.get(each, 0) for each in kept) + self._knowledge.nbytes + self.spare.nbytes > self.limit

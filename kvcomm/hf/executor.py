@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ class Executor:
         if not variant.layout.layers:
             return OwnCacheSequence(variant, room, self.findings.resumes)
         if isinstance(buffer, Spare):
-            return buffer.lend(room, partial(Sequence.borrowing, variant)) or Sequence(variant, room)
+            return Sequence.borrowing(variant, loan) if (loan := buffer.lend(room)) else Sequence(variant, room)
         return Sequence(variant, room, buffer)
 
     def prefill(

@@ -13,17 +13,34 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvcomm.errors import first_line
 from kvcomm.hf.forward import Forward
 from kvcomm.kv.devices import send
+from kvcomm.kv.layout import KV
 from kvcomm.kv.spare import ROOM_STEP, Loan
 from kvcomm.prompt.tokens import Tokens
 
 _QUERIES = (1, 16, 32, 64, 96, 128, 192, 256)  # longer passes keep a GPU busy by themselves
+_HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
+
+
+class _NoHostReads(TorchDispatchMode):
+    """Refuses a pass that needs a tensor's values on the host, as to choose its experts. It is for one thread."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads = not _HOST_READS.isdisjoint(func.tags)
+        if func is torch.ops.aten.index.Tensor:
+            reads = any(index is not None and index.dtype is torch.bool for index in args[1])
+        elif func is torch.ops.aten._to_copy.default:
+            reads = ((kwargs or {}).get("device") or args[0].device).type != args[0].device.type
+        if reads:
+            raise RuntimeError(f"its pass waits for the device, in {func}")
+        return func(*args, **kwargs or {})
 
 
 class CudaCapture:
@@ -56,7 +73,7 @@ class Graphs:
 
     def __init__(self, forward: Forward, capture: Capture) -> None:
         self._forward, self._capture = forward, capture
-        self._passes: WeakKeyDictionary[Loan, dict[tuple[int, int], tuple[Tensor, Replay]]] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[KV, dict[tuple[int, int], tuple[Tensor, Replay]]] = WeakKeyDictionary()
         self._works = True
 
     @torch.inference_mode()
@@ -67,11 +84,15 @@ class Graphs:
             return None
         keys = min(loan.room, (int(positions[-1]) // ROOM_STEP + 1) * ROOM_STEP)
         padded = np.pad(np.stack([tokens, positions]), ((0, 0), (0, queries - len(tokens))), mode="edge")
-        inputs, passes = send(torch.from_numpy(padded), self._forward.device), self._passes.setdefault(loan, {})
+        inputs, passes = send(torch.from_numpy(padded), self._forward.device), self._passes.setdefault(loan.buffer, {})
         if (queries, keys) not in passes:
             try:
-                passes[queries, keys] = inputs, self._capture(partial(self._forward.fixed, loan.buffer, inputs, keys))
-            except RuntimeError as error:  # as when a model reads a tensor on the host, to choose its experts
+                run = partial(self._forward.fixed, loan.buffer, inputs, keys)
+                if not passes:  # a capture that fails half-way would leave the process's CUDA state broken
+                    with torch.inference_mode(False), torch.no_grad(), _NoHostReads():  # type: ignore[no-untyped-call]
+                        run()
+                passes[queries, keys] = inputs, self._capture(run)
+            except RuntimeError as error:
                 self._works = False
                 warnings.warn(f"this model runs without CUDA graphs: {first_line(error)}", stacklevel=1)
                 return None

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ def at_any_size(monkeypatch):
 
 
 def buffer_of(llm):
-    return llm.engine._memory.spare._loan.buffer.stack
+    return llm.engine._memory.spare._kept.buffer.stack
 
 
 @pytest.mark.parametrize("policy", ["prefix", "dense", "learned"])
@@ -75,3 +76,20 @@ def test_it_gives_way_to_what_a_request_has_staged(make_llm):
             llm.prefill(chat(before, text(before, 200)), request=request)
             assert llm.engine.stats()["staged_bytes"] > before
         assert llm.engine.stats()["buffer_bytes"] == 0
+
+
+def test_a_reply_that_outgrows_it_gives_it_back(make_llm):
+    llm = make_llm(tiny_model(), policy=Learned(100))
+    llm.prefill(chat(1, text(1, 100)))
+    sequence = llm.engine._executor.open(100, llm.engine._executor.variants.select(), llm.engine._memory.spare)
+    assert llm.engine._memory.spare.lend(100) is None
+    llm.engine._executor.extend(sequence, np.arange(sequence.room + 1) % 100)
+    assert llm.engine._memory.spare.lend(100).buffer is not sequence.buffer
+
+
+def test_it_evicts_no_document_that_was_accepted(make_llm):
+    llm, documents = make_llm(config={"memory": "4MB"}, policy="rotate"), [text(seed, 280) for seed in range(12)]
+    llm.preload(documents)
+    assert llm.engine.stats()["bytes"] > 3_520_000
+    for document in documents:
+        assert llm.prefill(chat(1, document)).report.reused_tokens > 270

@@ -52,7 +52,7 @@ def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
 def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_call_that_left_nans(traced):
     llm, messages = traced(tiny_model(), policy="prefix"), chat(1, text(1, 470))
     llm.prefill(chat(2, text(2, 700)))
-    llm.engine._memory.spare._loan.buffer.stack.fill_(torch.nan)
+    llm.engine._memory.spare._kept.buffer.stack.fill_(torch.nan)
     reply = llm.generate(messages, max_new_tokens=24)
     assert reply.report.prompt_tokens < 512 < reply.report.prompt_tokens + 20
     assert reply.token_ids == stock_tokens(llm, messages, 24)
@@ -68,9 +68,9 @@ def test_probes_and_audits_are_not_replayed(make_llm, traced, policy):
     assert error(found.logits, wanted.logits) < 1e-4
 
 
-def test_a_model_that_cannot_be_captured_runs_without_and_says_so_once(traced):
-    llm = traced(build("llama, dynamic NTK"), policy="prefix")  # it reads its highest position on the host
-    with pytest.warns(UserWarning, match="without CUDA graphs") as said:
+def test_a_model_that_reads_on_the_host_is_never_captured_and_says_so_once(traced):
+    llm = traced(build("llama, dynamic NTK"), policy="prefix")  # it reads its highest position
+    with pytest.warns(UserWarning, match="without CUDA graphs: its pass waits for the device") as said:
         assert llm.generate(chat(1, "bam"), max_new_tokens=4).token_ids == stock_tokens(llm, chat(1, "bam"), 4)
     assert (len(said), llm.replays) == (1, [])
 
@@ -104,6 +104,14 @@ def test_cuda_graphs_give_what_plain_passes_give(make_llm):
             found, wanted = (llm.generate(messages, policy="rotate", max_new_tokens=8) for llm in (graphed, plain))
             assert found.token_ids == wanted.token_ids
     assert any(graphed.engine._executor.variants.select().graphs._passes.values())
+
+
+@needs_cuda
+def test_a_model_that_cannot_be_captured_leaves_cuda_usable(make_llm):
+    llm = make_llm(build("llama, dynamic NTK").cuda(), policy="prefix", **COMPILED)
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert llm.generate(chat(1, "bam"), max_new_tokens=4).token_ids == stock_tokens(llm, chat(1, "bam"), 4)
+    assert torch.randn(8, device="cuda").std() > 0
 
 
 @needs_cuda
