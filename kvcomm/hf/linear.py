@@ -16,6 +16,7 @@ from kvcomm.steps import step
 _LEAST_WEIGHTS = 1 << 16  # below this, calling a kernel costs more than running it
 _USUAL_ROWS, _MOST_ROWS = 64, 512
 _MOST_SHARES = 64
+_STOCK = ("torch.", "transformers.", "peft.")
 
 
 class HostLinear(nn.Linear):
@@ -51,13 +52,16 @@ class HostLinear(nn.Linear):
 
 
 def with_host_linears(model: Any, packed_bytes: int) -> Any:
-    """A view of `model` in which they replace the stock layers, or `model` itself if none would gain.
+    """A view of `model` in which they replace the stock layers, or `model` itself if that doesn't suit it.
 
     Weights are packed if all fit in `packed_bytes`, but for the head's, which seldom gets more than one row.
     """
-    if not any(map(_gains, model.modules())):
+    if not _suits(model):
         return model
-    viewed = view(model)
+    try:
+        viewed = view(model)
+    except (TypeError, RuntimeError):  # something was put on it that can't be copied, such as a lock
+        return model
     layers = list(filter(_gains, viewed.modules()))
     for layer in layers:
         layer.__class__ = HostLinear
@@ -69,14 +73,33 @@ def with_host_linears(model: Any, packed_bytes: int) -> Any:
 
 
 def state_of(model: Any) -> object:
-    """Cheap enough for every call. It changes if such a view no longer computes what `model` does.
+    """Cheap enough for every call. It changes when such a view would no longer compute what `model` does.
 
-    That is when a module, its `forward` or a weight is replaced, or a weight is trained. A write to `.data` is unseen.
+    Fused optimisers and writes to `.data` leave a weight's version as it is, so a few of its values are read too.
     """
-    if model.device.type != "cpu" or not any(map(_gains, model.modules())):
+    if not _suits(model):
         return None
-    weights = [(id(weight), weight.is_inference() or weight._version) for weight in model.parameters()]
-    return weights, [(id(module), id(vars(module).get("forward"))) for module in model.modules()]
+    modules = list(model.modules())
+    parts = (part for module in modules for part in (vars(module), module._parameters, module._buffers))
+    held = [*modules, *(each for part in parts for each in part.values())]  # so that no id is used again
+    weights = [module.weight for module in modules if _gains(module)]
+    values = [(each.is_inference() or each._version, each.detach().numpy()[0, :8].tobytes()) for each in weights]
+    return list(map(id, held)), values, held
+
+
+def _suits(model: Any) -> bool:
+    """A user's own module or hook may keep state, or know modules by their identity, so it must have the original."""
+    if model.device.type != "cpu" or not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    modules = list(model.modules())
+    return any(map(_gains, modules)) and all(map(_is_stock, modules))
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Transformers leaves hooks of its own on a model that was once asked for its hidden states."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    hooked = any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    return type(module).__module__.startswith(_STOCK) and not hooked and "forward" not in vars(module)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -85,12 +108,8 @@ def _threads() -> int:
 
 
 def _gains(module: nn.Module) -> bool:
-    """Not a subclass, a layer under accelerate's hooks, or quantised weights: each has a `forward` of its own."""
-    if type(module) is not nn.Linear or "forward" in vars(module) or type(weight := module.weight) is not nn.Parameter:
+    """Not a subclass, or quantised weights: each has kernels of its own."""
+    if type(module) is not nn.Linear or type(weight := module.weight) is not nn.Parameter:
         return False
     fits = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
-    return fits and weight.numel() >= _LEAST_WEIGHTS and torch.backends.mkl.is_available() and _has_onednn()
-
-
-def _has_onednn() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+    return fits and weight.numel() >= _LEAST_WEIGHTS

@@ -77,7 +77,7 @@ class Variants:
             if key not in self._known or self._known[key][0] != signature:
                 tag, model = (chosen.tag(), chosen.view()) if chosen else ("", self._runnable())
                 tag = f"{tag} unloaded-{self._unloads}".lstrip() if self._unloads else tag
-                self._known[key] = signature, self._variant(tag, model, Tuning() if key else self._tuning)
+                self._known[key] = signature, self._variant(tag, model, Tuning() if chosen else self._tuning)
             variant = self._known[key][1]
         return variant.beyond if variant.beyond and length > variant.longest else variant
 
@@ -95,7 +95,7 @@ class Variants:
     def _variant(self, tag: str, model: Any, tuning: Tuning) -> Variant:
         beyond, layout = None, self.findings.layout
         if self._switch:
-            forward, _ = Tuning().apply(long_view(model, self._switch), self._long.layout)
+            forward = Forward(long_view(model, self._switch), self._long.layout)
             beyond = Variant(f"{tag} long".lstrip(), forward, self._long.layout, self._length)
         forward, graphs = tuning.apply(model, layout)
         return Variant(tag, forward, layout, self._switch or self._length, beyond, graphs)

@@ -1,5 +1,8 @@
 """kvcomm's kernels for linear layers, against the stock model's."""
 
+import threading
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -45,27 +48,69 @@ def test_weights_are_copied_only_if_they_are_small_beside_the_budget(make_llm, m
     assert any(each.packed is not None for each in running(make_llm(wide_model(), config={"memory": memory}))) == packed
 
 
-@pytest.mark.parametrize("change", ["trained", "weight", "module", "forward", "data, then reset"])
-def test_a_change_to_the_model_is_followed(make_llm, change):
+class Steer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.strengths = inner, [1]
+
+    def forward(self, states):
+        return self.inner(states) * self.strengths[0]
+
+
+@pytest.mark.parametrize("change", ["in place", "data", "fused optimiser", "weight", "module", "attribute", "forward"])
+def test_a_change_to_the_model_is_followed_each_time(make_llm, change):
     llm, messages = make_llm(wide_model(), policy="dense"), chat(1, text(1))
-    before, mlp = llm.prefill(messages).logits, llm.model.model.layers[1].mlp
-    if change == "trained":
-        with torch.no_grad():
-            mlp.up_proj.weight.mul_(2)
-    elif change == "weight":
-        mlp.up_proj.weight = nn.Parameter(2 * mlp.up_proj.weight)
-    elif change == "module":
-        mlp.act_fn = nn.Tanh()
-    elif change == "forward":
-        mlp.forward = lambda states: states
-    else:
-        mlp.up_proj.weight.data *= 2
-        llm.engine.reset()
-    assert logit_error(llm, messages) < 1e-4
-    assert (llm.prefill(messages).logits - before).abs().max() > 0.1
+    layer = llm.model.model.layers[1]
+    for number in (2, 3, 4):
+        before, weight = llm.prefill(messages).logits, layer.mlp.up_proj.weight
+        if change == "in place":
+            with torch.no_grad():
+                weight[5:] *= 2
+        elif change == "data":
+            weight.data *= 2
+        elif change == "fused optimiser":
+            weight.grad = weight.detach().clone()
+            torch.optim.AdamW([weight], lr=0.1, fused=True).step()
+        elif change == "weight":
+            layer.mlp.up_proj.weight = nn.Parameter(2 * weight)
+        elif change == "module":
+            del layer.mlp.act_fn
+            layer.mlp.act_fn = nn.LeakyReLU(number)
+        elif change == "attribute":
+            layer.self_attn.scaling = number / 7
+        else:
+            layer.mlp.forward = partial(torch.mul, other=number)
+        assert logit_error(llm, messages) < 1e-4
+        assert (llm.prefill(messages).logits - before).abs().max() > 0.05
 
 
-def test_a_hook_that_is_added_later_sees_the_pass(make_llm):
-    llm, rows = make_llm(wide_model()), []
-    llm.model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, output: rows.append(output.shape[1]))
-    assert [llm.prefill(chat(1, text(1))).report.prompt_tokens] == rows
+def test_running_the_stock_model_is_no_change(make_llm):
+    llm = make_llm(wide_model())
+    before = running(llm)
+    stock_tokens(llm, chat(1, "bam"), 2)
+    assert running(llm) == before != []
+
+
+def test_asking_the_stock_model_for_its_hidden_states_leaves_the_kernels_on(make_llm):
+    llm = make_llm(wide_model())
+    llm.model(torch.tensor([[1, 2, 3]]), output_hidden_states=True)
+    assert running(llm)
+    assert logit_error(llm, chat(1, text(1))) < 1e-4
+
+
+def test_a_users_own_module_and_hook_run_on_the_original(make_llm):
+    llm, messages, seen = make_llm(wide_model(), policy="dense"), chat(1, text(1)), []
+    layer = llm.model.model.layers[1]
+    with layer.register_forward_hook(lambda module, *_: seen.append(module)):
+        llm.prefill(messages)
+    assert seen == [layer]
+    assert running(llm)
+    layer.mlp = Steer(layer.mlp)
+    for strength in (2, 5):
+        layer.mlp.strengths[0] = strength
+        assert logit_error(llm, messages) < 1e-4
+
+
+def test_a_model_that_cannot_be_copied_runs_as_it_is(make_llm):
+    (model := wide_model()).lock = threading.Lock()
+    assert logit_error(make_llm(model), chat(1, text(1))) < 1e-4
