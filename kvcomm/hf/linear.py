@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvcomm.hf.changes import Snapshot, is_stock
 from kvcomm.hf.views import view
 from kvcomm.steps import step
 
 _LEAST_WEIGHTS = 1 << 16  # below this, calling a kernel costs more than running it
 _USUAL_ROWS, _MOST_ROWS = 64, 512
 _MOST_SHARES = 64
-_STOCK = ("torch.", "transformers.", "peft.")
 
 
 class HostLinear(nn.Linear):
@@ -60,46 +60,34 @@ def with_host_linears(model: Any, packed_bytes: int) -> Any:
         return model
     try:
         viewed = view(model)
-    except (TypeError, RuntimeError):  # something was put on it that can't be copied, such as a lock
+    except Exception:  # something was put on it that can't be copied, such as a lock
         return model
     layers = list(filter(_gains, viewed.modules()))
     for layer in layers:
         layer.__class__ = HostLinear
-    body = [layer for layer in layers if layer is not viewed.get_output_embeddings()]
+    body = [layer for layer in layers if layer is not viewed.get_output_embeddings() and _can_pack(layer)]
     if sum(layer.weight.nbytes for layer in body) <= packed_bytes:
         for layer in body:
             layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS)
     return viewed
 
 
-def state_of(model: Any) -> object:
-    """Cheap enough for every call. It changes when such a view would no longer compute what `model` does.
-
-    Fused optimisers and writes to `.data` leave a weight's version as it is, so a few of its values are read too.
-    """
+def state_of(model: Any) -> Snapshot | None:
+    """It changes when such a view would no longer compute what `model` does."""
     if not _suits(model):
         return None
-    modules = list(model.modules())
-    parts = (part for module in modules for part in (vars(module), module._parameters, module._buffers))
-    held = [*modules, *(each for part in parts for each in part.values())]  # so that no id is used again
-    weights = [module.weight for module in modules if _gains(module)]
-    values = [(each.is_inference() or each._version, each.detach().numpy()[0, :8].tobytes()) for each in weights]
-    return list(map(id, held)), values, held
+    return Snapshot.of(model, (each.weight for each in model.modules() if _gains(each) and _can_pack(each)))
 
 
 def _suits(model: Any) -> bool:
-    """A user's own module or hook may keep state, or know modules by their identity, so it must have the original."""
     if model.device.type != "cpu" or not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return False
-    modules = list(model.modules())
-    return any(map(_gains, modules)) and all(map(_is_stock, modules))
+    return any(map(_gains, model.modules())) and is_stock(model)
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Transformers leaves hooks of its own on a model that was once asked for its hidden states."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    hooked = any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
-    return type(module).__module__.startswith(_STOCK) and not hooked and "forward" not in vars(module)
+def _can_pack(layer: nn.Linear) -> bool:
+    """Weights that were made in inference mode keep no count of their changes."""
+    return not layer.weight.is_inference()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

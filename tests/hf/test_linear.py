@@ -1,6 +1,8 @@
 """kvcomm's kernels for linear layers, against the stock model's."""
 
+import ctypes
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -57,7 +59,9 @@ class Steer(nn.Module):
         return self.inner(states) * self.strengths[0]
 
 
-@pytest.mark.parametrize("change", ["in place", "data", "fused optimiser", "weight", "module", "attribute", "forward"])
+@pytest.mark.parametrize(
+    "change", ["in place", "data", "new data", "fused optimiser", "weight", "module", "attribute", "forward"]
+)
 def test_a_change_to_the_model_is_followed_each_time(make_llm, change):
     llm, messages = make_llm(wide_model(), policy="dense"), chat(1, text(1))
     layer = llm.model.model.layers[1]
@@ -68,6 +72,8 @@ def test_a_change_to_the_model_is_followed_each_time(make_llm, change):
                 weight[5:] *= 2
         elif change == "data":
             weight.data *= 2
+        elif change == "new data":
+            weight.data = torch.cat([weight.data[:1], 2 * weight.data[1:]])
         elif change == "fused optimiser":
             weight.grad = weight.detach().clone()
             torch.optim.AdamW([weight], lr=0.1, fused=True).step()
@@ -111,6 +117,34 @@ def test_a_users_own_module_and_hook_run_on_the_original(make_llm):
         assert logit_error(llm, messages) < 1e-4
 
 
-def test_a_model_that_cannot_be_copied_runs_as_it_is(make_llm):
-    (model := wide_model()).lock = threading.Lock()
+def test_weights_that_were_made_in_inference_mode_are_followed_too(make_llm):
+    with torch.inference_mode():
+        model = wide_model()
+    llm = make_llm(model, policy="dense")
+    with torch.inference_mode():
+        model.model.layers[1].mlp.up_proj.weight[5:] *= 2
+    assert running(llm)
+    assert logit_error(llm, chat(1, text(1))) < 1e-4
+
+
+def test_a_global_hook_and_a_patched_class_are_run(make_llm, monkeypatch):
+    llm, messages = make_llm(wide_model(), policy="dense"), chat(1, text(1))
+    mlp = llm.model.model.layers[1].mlp
+    with nn.modules.module.register_module_forward_hook(lambda module, _, out: 3 * out if module is mlp else out):
+        assert logit_error(llm, messages) < 1e-4
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, states: 2 * states @ self.weight.T)
+    assert logit_error(llm, messages) < 1e-4
+
+
+@pytest.mark.parametrize("thing", [threading.Lock(), ctypes.pointer(ctypes.c_int())], ids=["lock", "pointer"])
+def test_a_model_that_cannot_be_copied_runs_as_it_is(make_llm, thing):
+    (model := wide_model()).thing = thing
     assert logit_error(make_llm(model), chat(1, text(1))) < 1e-4
+
+
+def test_closing_frees_the_packed_weights(make_llm):
+    llm = make_llm(wide_model())
+    llm.generate(chat(1, text(1)), max_new_tokens=2)
+    packed = weakref.ref(running(llm)[0].packed)
+    llm.close()
+    assert packed() is None

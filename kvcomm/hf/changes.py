@@ -1,0 +1,44 @@
+"""Whether a view can stand in for a model, and whether it still does."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as base
+
+_STOCK = ("torch.", "transformers.", "peft.")
+
+
+def is_stock(model: nn.Module) -> bool:
+    """A user's own module or hook may keep state, or know modules by their identity, so it must have the original.
+
+    Transformers leaves hooks of its own on a model that was once asked for its hidden states.
+    """
+    modules = list(model.modules())
+    hooks = [base._global_forward_hooks, base._global_forward_pre_hooks]
+    hooks += (each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks))
+    code = [nn.Linear.forward, *set(map(type, modules)), *(hook for each in hooks for hook in each.values())]
+    replaced = any("forward" in vars(module) for module in modules)
+    return not replaced and all(str(getattr(each, "__module__", "")).startswith(_STOCK) for each in code)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Cheap enough for every call. Two differ if a module, an attribute or one of the watched weights has changed."""
+
+    identities: list[int]
+    weights: list[tuple[int, int, list[int]]]
+    held: list[object] = field(compare=False)  # so that no id or address is used again
+
+    @classmethod
+    def of(cls, model: nn.Module, watched: Iterable[Tensor]) -> "Snapshot":
+        modules, weights = list(model.modules()), [weight.detach() for weight in watched]
+        parts = (part for module in modules for part in (vars(module), module._parameters, module._buffers))
+        held = [*modules, *(each for part in parts for each in part.values())]
+        return cls(list(map(id, held)), list(map(_marks, weights)), [*held, *weights])
+
+
+def _marks(weight: Tensor) -> tuple[int, int, list[int]]:
+    """Fused optimisers and writes to `.data` leave a weight's version as it is, so a few of its values are read too."""
+    return weight.data_ptr(), weight._version, weight[0, :8].view(torch.int32).tolist()
