@@ -70,7 +70,7 @@ class Call(ABC, Generic[Result]):
         self.tokens: Tokens = np.pad(order.prompt.tokens, (0, reply_room))  # the reply is written after the prompt
         self.ttft = 0.0
         self.fetched = Fetched()
-        self.spare: KV | None = None  # a buffer that awaits a hand-over
+        self.landing: KV | None = None  # a buffer that awaits a hand-over
         self.received: Received | None = None  # its prefill, if another engine did that
         self.report: Report | None = None  # from its prefill on
 

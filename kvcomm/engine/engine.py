@@ -167,6 +167,7 @@ class KVCOMMEngine:
         """Cancel calls under way, finish writes and free the memory. A new chat on the model gets a new engine."""
         self._stop()
         self._memory.close()
+        self._executor.variants.forget()
 
     @classmethod
     def _attach(cls, chat: object, model: Any, config: KVCommConfig | None) -> "KVCOMMEngine":
@@ -260,7 +261,7 @@ class KVCOMMEngine:
         self._worker.check_usable()
         if handover is not None:
             call.received = self._transfer_for(call, handover).receive(call, handover)
-        call.spare = None
+        call.landing = None
         if self._storage and not call.received and self._worker.has_room():
             with step("fetch"):
                 call.fetched = self._storage.fetch(call)

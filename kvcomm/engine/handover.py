@@ -79,11 +79,11 @@ class Transfer:
 
     def expect(self, call: Call[Any]) -> KV:
         """Make the call's buffer while the other side is still prefilling."""
-        call.spare = call.order.variant.layout.allocate(call.room).touch()
-        return call.spare
+        call.landing = call.order.variant.layout.allocate(call.room).touch()
+        return call.landing
 
     def receive(self, call: Call[Any], req_id: str, timeout: float | None = None) -> Received | None:
-        order, policy, buffer = call.order, call.order.policy, call.spare or self.expect(call)
+        order, policy, buffer = call.order, call.order.policy, call.landing or self.expect(call)
         exact = not policy.moves_kv or policy == Learned(max_kl=0)
 
         def accept(header: Header) -> Callable[[Iterator[Tensor]], Received]:

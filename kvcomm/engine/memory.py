@@ -13,7 +13,7 @@ from kvcomm.engine.request import Request
 from kvcomm.errors import InvalidRequest
 from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible, shares_run
 from kvcomm.kv.segment import Match, Segment
-from kvcomm.kv.spare import Spare
+from kvcomm.kv.spare import Loan, Spare
 from kvcomm.prompt.tokens import Prompt, Tokens
 
 _REQUEST_BYTES = 1024
@@ -50,7 +50,7 @@ class Memory:
     """
 
     def __init__(self, limit: int, spare: Spare) -> None:
-        self.limit, self.spare = limit, spare
+        self.limit, self._spare = limit, spare
         self._lock = threading.Lock()
         self.changed = threading.Condition()  # notified when there are new jobs; never taken under the lock
         self._catalog = Catalog()
@@ -168,6 +168,13 @@ class Memory:
                 self._drop(job)
             return job
 
+    def lend(self, room: int) -> Loan | None:
+        """The spare buffer, if it is free and there is room to keep it."""
+        if loan := self._spare.lend(room):
+            with self._lock:
+                self._trim()
+        return loan if self._spare.nbytes else None
+
     def room(self) -> int:
         """The most that eviction can make room for."""
         with self._lock:
@@ -213,7 +220,7 @@ class Memory:
                 if not isinstance(entry, Request):
                     self._drop(entry)
             self._knowledge, self._evictions, self._dropped = Knowledge(), 0, 0
-            self.spare.drop()
+            self._spare.drop()
 
     def close(self) -> None:
         with self._lock:
@@ -227,7 +234,7 @@ class Memory:
             return Usage(
                 memory=self.limit,
                 bytes=self._entry_bytes + self._knowledge.nbytes,
-                buffer_bytes=self.spare.nbytes,
+                buffer_bytes=self._spare.nbytes,
                 anchor_bytes=self._knowledge.anchors.nbytes,
                 learned_bytes=self._knowledge.learned_bytes,
                 staged_bytes=sum(self._entries[entry] for entry in self._owners),
@@ -266,25 +273,25 @@ class Memory:
         self._trim()
 
     def _trim(self) -> None:
-        while self._entry_bytes + self._knowledge.nbytes + self.spare.nbytes > self.limit:
-            self._evictions += 1
-            if self._knowledge.nbytes > self.limit // 2:
-                self._knowledge.evict()
-                continue
+        while self._entry_bytes + self._knowledge.nbytes + self._spare.nbytes > self.limit:
             oldest = next((entry for entry in self._entries if entry not in self.pinned), None)
-            if oldest is None or (self.spare.nbytes and self._outranks_spare(oldest)):
-                self.spare.drop()
+            if self._knowledge.nbytes > self.limit // 2:
+                self._evictions += 1
+                self._knowledge.evict()
+            elif oldest is None or (self._spare.nbytes and self._outranks_spare(oldest)):
+                self._spare.drop()
             else:
+                self._evictions += 1
                 self._dropped += isinstance(oldest, Job)
                 self._drop(oldest)
 
     def _outranks_spare(self, oldest: _Entry) -> bool:
-        """Whether the spare buffer's room is needed for what was promised a place: documents, pins, open requests."""
+        """Whether that is a preloaded document, or pins and open requests alone leave the spare buffer no room."""
         if isinstance(oldest, Segment) and oldest.salience is not None:
             return True
         kept = {*self.pinned, *self._owners, *self._requests.values(), *islice(reversed(self._entries), 1)}
         return (
-            sum(self._entries.get(each, 0) for each in kept) + self._knowledge.nbytes + self.spare.nbytes > self.limit
+            sum(self._entries.get(each, 0) for each in kept) + self._knowledge.nbytes + self._spare.nbytes > self.limit
         )
 
     def _commit(self, request: Request) -> None:

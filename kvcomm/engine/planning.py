@@ -13,7 +13,7 @@ from kvcomm.hf.executor import Executor
 from kvcomm.hf.sequence import Sequence
 from kvcomm.kv.catalog import Matches
 from kvcomm.kv.layout import KV
-from kvcomm.kv.spare import Spare
+from kvcomm.kv.spare import Loan
 from kvcomm.policies.base import Context, Plan
 from kvcomm.steps import step
 
@@ -34,7 +34,7 @@ class Planner:
     order: Order
     matches: Matches
 
-    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | Spare | None = None) -> Served:
+    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | Loan | None = None) -> Served:
         prompt, sequence = self.order.prompt, self.executor.open(room, self.order.variant, buffer)
         context = Context(
             tokens=prompt.tokens.copy(),

@@ -73,7 +73,7 @@ class Running:
             matches = self._memory.match(order.prompt, order.salt, self._request, fetched.listings)
         planner = Planner(self._executor, Learning(self._memory), order, matches)
         filled = fetched.buffer and any(match._segment is fetched.listings[0].segment for match in matches.prefix)
-        served = planner.serve(order.policy.plan, room, fetched.buffer if filled else self._memory.spare)
+        served = planner.serve(order.policy.plan, room, fetched.buffer if filled else self._memory.lend(room))
         if not (served.schedule.report.reused_tokens and served.logits.isnan().any()):
             return served
         # A NaN spreads even through masked attention, so nothing in that buffer can be kept.

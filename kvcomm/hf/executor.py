@@ -17,7 +17,7 @@ from kvcomm.hf.variants import Variant, Variants
 from kvcomm.hf.watching import Probed, Watch
 from kvcomm.kv.assembly import Reuse
 from kvcomm.kv.layout import KV
-from kvcomm.kv.spare import Spare
+from kvcomm.kv.spare import Loan
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.steps import step
 
@@ -47,13 +47,11 @@ class Executor:
         finally:
             self._gives_way = None
 
-    def open(self, room: int, variant: Variant, buffer: KV | Spare | None = None) -> Sequence:
-        """An empty sequence that can hold `room` tokens: in a `buffer` of that size, or a spare one if it is free."""
+    def open(self, room: int, variant: Variant, buffer: KV | Loan | None = None) -> Sequence:
+        """An empty sequence that can hold `room` tokens: in a `buffer` of that size, or a borrowed or a new one."""
         if not variant.layout.layers:
             return OwnCacheSequence(variant, room, self.findings.resumes)
-        if isinstance(buffer, Spare):
-            return Sequence.borrowing(variant, loan) if (loan := buffer.lend(room)) else Sequence(variant, room)
-        return Sequence(variant, room, buffer)
+        return Sequence.borrowing(variant, buffer) if isinstance(buffer, Loan) else Sequence(variant, room, buffer)
 
     def prefill(
         self, sequence: Sequence, tokens: Tokens, stored: Iterable[Reuse], computed: Tokens, edges: Iterable[int] = ()

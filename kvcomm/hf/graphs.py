@@ -23,6 +23,7 @@ from kvcomm.kv.spare import ROOM_STEP, Loan
 from kvcomm.prompt.tokens import Tokens
 
 _QUERIES = (1, 16, 32, 64, 96, 128, 192, 256)  # longer passes keep a GPU busy by themselves
+_ATEN = torch.ops.aten
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Replay = Callable[[], Tensor]
@@ -34,9 +35,11 @@ class _NoHostReads(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         reads = not _HOST_READS.isdisjoint(func.tags)
-        if func is torch.ops.aten.index.Tensor:
+        if func.overloadpacket in (_ATEN.index, _ATEN.index_put, _ATEN.index_put_):
             reads = any(index is not None and index.dtype is torch.bool for index in args[1])
-        elif func is torch.ops.aten._to_copy.default:
+        elif func is _ATEN.copy_.default:
+            reads = args[0].device.type != args[1].device.type
+        elif func is _ATEN._to_copy.default:
             reads = ((kwargs or {}).get("device") or args[0].device).type != args[0].device.type
         if reads:
             raise RuntimeError(f"its pass waits for the device, in {func}")
@@ -88,9 +91,8 @@ class Graphs:
         if (queries, keys) not in passes:
             try:
                 run = partial(self._forward.fixed, loan.buffer, inputs, keys)
-                if not passes:  # a capture that fails half-way would leave the process's CUDA state broken
-                    with torch.inference_mode(False), torch.no_grad(), _NoHostReads():  # type: ignore[no-untyped-call]
-                        run()
+                with torch.inference_mode(False), torch.no_grad(), _NoHostReads():  # type: ignore[no-untyped-call]
+                    run()  # first, because a capture that fails half-way leaves the process's CUDA state broken
                 passes[queries, keys] = inputs, self._capture(run)
             except RuntimeError as error:
                 self._works = False

@@ -23,7 +23,7 @@ class Spare:
     """Only the worker lends it."""
 
     def __init__(self, layout: KVLayout, budget: int, for_graphs: bool = False) -> None:
-        self._layout, self._least, self._most = layout, 0 if for_graphs else _LEAST_BYTES, budget // _SHARE
+        self._layout, self._least, self._most = layout, 1 if for_graphs else _LEAST_BYTES, budget // _SHARE
         self._kept: Loan | None = None  # a copy of it is lent
         self._lent: Callable[[], Loan | None] = lambda: None
 

@@ -103,7 +103,7 @@ class Prefillers:
                 else:
                     side.failed("what it sent didn't arrive; the two sides need one --transfer")
         finally:
-            call.spare = None
+            call.landing = None
             if not call.received:
                 asyncio.get_running_loop().run_in_executor(None, transfer.discard, req_id)
         return call.received is not None

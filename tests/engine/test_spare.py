@@ -17,7 +17,7 @@ def at_any_size(monkeypatch):
 
 
 def buffer_of(llm):
-    return llm.engine._memory.spare._kept.buffer.stack
+    return llm.engine._memory._spare._kept.buffer.stack
 
 
 @pytest.mark.parametrize("policy", ["prefix", "dense", "learned"])
@@ -81,10 +81,10 @@ def test_it_gives_way_to_what_a_request_has_staged(make_llm):
 def test_a_reply_that_outgrows_it_gives_it_back(make_llm):
     llm = make_llm(tiny_model(), policy=Learned(100))
     llm.prefill(chat(1, text(1, 100)))
-    sequence = llm.engine._executor.open(100, llm.engine._executor.variants.select(), llm.engine._memory.spare)
-    assert llm.engine._memory.spare.lend(100) is None
+    sequence = llm.engine._executor.open(100, llm.engine._executor.variants.select(), llm.engine._memory.lend(100))
+    assert llm.engine._memory.lend(100) is None
     llm.engine._executor.extend(sequence, np.arange(sequence.room + 1) % 100)
-    assert llm.engine._memory.spare.lend(100).buffer is not sequence.buffer
+    assert llm.engine._memory.lend(100).buffer is not sequence.buffer
 
 
 def test_it_evicts_no_document_that_was_accepted(make_llm):
@@ -93,3 +93,15 @@ def test_it_evicts_no_document_that_was_accepted(make_llm):
     assert llm.engine.stats()["bytes"] > 3_520_000
     for document in documents:
         assert llm.prefill(chat(1, document)).report.reused_tokens > 270
+    assert llm.engine.stats()["evictions"] == 0
+    assert llm.engine._memory.lend(300) is None
+
+
+def test_the_budget_holds_from_the_moment_that_it_grows(make_llm):
+    llm = make_llm(config={"memory": "4MB"}, policy="prefix")
+    for seed in range(40):
+        llm.prefill(chat(seed, text(seed, 90)))
+    before = llm.engine.stats()
+    assert llm.engine._memory.lend(640)
+    after = llm.engine.stats()
+    assert before["bytes"] + after["buffer_bytes"] > 4_000_000 >= after["bytes"] + after["buffer_bytes"]

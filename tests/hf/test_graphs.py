@@ -52,7 +52,7 @@ def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
 def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_call_that_left_nans(traced):
     llm, messages = traced(tiny_model(), policy="prefix"), chat(1, text(1, 470))
     llm.prefill(chat(2, text(2, 700)))
-    llm.engine._memory.spare._kept.buffer.stack.fill_(torch.nan)
+    llm.engine._memory._spare._kept.buffer.stack.fill_(torch.nan)
     reply = llm.generate(messages, max_new_tokens=24)
     assert reply.report.prompt_tokens < 512 < reply.report.prompt_tokens + 20
     assert reply.token_ids == stock_tokens(llm, messages, 24)
