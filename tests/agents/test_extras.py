@@ -45,3 +45,11 @@ def test_a_report_without_matplotlib_has_its_tables_and_says_how_to_get_plots(mo
     page = Results(data / "results-v1.jsonl")._repr_html_()
     assert ("<table>" in page, "<img" in page) == (True, False)
     assert "Plots need matplotlib, of the extra kvcomm[plot]; install that with: " in page
+
+
+def test_a_saved_report_without_matplotlib_names_no_interpreter(monkeypatch, data, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.warns(UserWarning, match="install that with: "):
+        Results(data / "results-v1.jsonl").save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert ("Plots need matplotlib" in page, sys.executable in page) == (True, False)

@@ -17,8 +17,9 @@ def bench(kvcomm, model_folder, tmp_path):
 
 
 def test_a_peer_gets_the_same_prompts_with_its_system_prompts_cached(bench, serve, make_llm):
-    served = serve(make_llm(policy="prefix"))
-    status, out, _ = bench("--policy", "rotate", "--url", served.url, "--served-name", "tiny", "--json")
+    served = serve(make_llm(policy="prefix"), api_keys=("secret",))
+    flags = ["--url", served.url, "--served-name", "tiny", "--api-key", "secret"]
+    status, out, _ = bench("--policy", "rotate", *flags, "--json")
     row = {(each["method"], each["agent"]): each for each in map(json.loads, out.splitlines()[:-1])}
     assert status == 0
     for agent in "12":
@@ -34,3 +35,17 @@ def test_a_peer_that_refuses_or_is_absent_is_one_line(bench, served):
         for url, cause in ((served.url, "answered 404"), (url_of(closed), "can't reach"), ("nowhere", "can't reach")):
             status, out, err = bench("--url", url)
             assert (status, out, err.count("\n"), cause in err) == (1, "", 1, True)
+
+
+@pytest.mark.parametrize("command", ["speed", "serve"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--served-name", "tiny"], "go with --url"),
+        (["--url", "nowhere://host:99999/v1"], "a port from 0 to 65535"),
+        (["--url", "nowhere", "--api-key", "cl\xe9"], "printable ASCII"),
+    ],
+)
+def test_wrong_flags_for_a_server_are_refused_before_anything_is_sent(kvcomm, command, flags, cause):
+    status, out, err = kvcomm("bench", command, *flags)
+    assert (status, out, cause in err) == (1, "", True)

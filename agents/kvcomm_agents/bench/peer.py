@@ -20,10 +20,11 @@ class Answer(NamedTuple):
 
 
 class Peer:
-    def __init__(self, url: str, model: str) -> None:
+    def __init__(self, url: str, model: str, key: str | None) -> None:
         self._url, self._model = url.rstrip("/"), model
         self._name = redacted(url)
-        self._client = httpx.Client(timeout=_PATIENCE, trust_env=False)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._client = httpx.Client(headers=headers, timeout=_PATIENCE, trust_env=False)
 
     def first_token(self, messages: Messages) -> Answer:
         """It is asked for one token, so its whole answer comes with that."""

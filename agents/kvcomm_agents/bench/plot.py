@@ -51,7 +51,7 @@ def plot_speed(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.set_ylabel("median time to first token, s")
     axes.set_title(title, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper left", frameon=False)
+    figure.legend(loc="outside right center", frameon=False)
     _save(figure, path)
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 FLOOR_TOKENS = 16
 _DECODE_CONTEXT = 3000  # tokens; decoding is timed after the first prompt of that length, or else after the last
 _MOST_ANCHOR_SEEDS = 5
+_SHORT_OF_MEMORY = "the engine's budget can't hold the prompts being measured; raise --memory"
 
 
 def seed_requests(policy: Policy, warm_up: int) -> int:
@@ -104,6 +105,9 @@ class SpeedBench:
         self._audit_seconds = 0.0  # the engine's, when it was last read
 
     def run(self, workload: Workload, warm_up: int) -> Measurements:
+        longest = self._length(workload.measured[0][-1])
+        if self._llm.engine._executor.layout.nbytes(longest) > self._llm.engine.stats()["memory"]:
+            raise ConfigError(_SHORT_OF_MEMORY)
         self._progress("caching the system prompts")
         if self._extras.baselines:
             run_stock(self._llm, workload.empty[0].messages)
@@ -140,8 +144,11 @@ class SpeedBench:
         self._llm.engine.drain()
         return samples
 
+    def _length(self, turn: Turn) -> int:
+        return len(self._llm._codec.encode_chat(turn.messages).tokens)
+
     def _measure(self, turns: list[Turn]) -> None:
-        lengths = [len(self._llm._codec.encode_chat(turn.messages).tokens) for turn in turns]
+        lengths = list(map(self._length, turns))
         decoded = next((length for length in lengths if length >= _DECODE_CONTEXT), lengths[-1])
         with ExitStack() as requests:
             for name in self._policies:
@@ -165,7 +172,7 @@ class SpeedBench:
         self._take_turns(turn, Reference(said.reply[:KL_TOKENS], said.logits[:KL_TOKENS]) if scored else None)
         floor = llm.prefill(turn.messages, agent=turn.agent, request="prefix", salt="prefix", policy=Floor())
         if floor.report.computed_tokens > FLOOR_TOKENS:
-            raise ConfigError("the engine's budget can't hold the prompts being measured; raise --memory")
+            raise ConfigError(_SHORT_OF_MEMORY)
         found.samples["floor"][turn.agent].append(Sample.of(floor))
         if steps > 1:
             self._measure_decoding(turn, times[:steps])

@@ -115,7 +115,7 @@ def report(rows: list[Row], summary: dict[str, Any], as_json: bool) -> None:
     for row in rows:
         by_method[row.method].append(row)
     agents = list(dict.fromkeys(row.agent for row in rows))
-    show("{model}, {dtype}, {device}, {threads} threads; medians of {requests} requests\n".format(**summary))
+    show("{model}, {dtype}, {device}, threads: {threads}; medians over requests: {requests}\n".format(**summary))
     for title, text in _TABLES.items():
         if any(map(text, rows)):
             show_table(title, ["agent", *agents], ([method, *map(text, own)] for method, own in by_method.items()))
@@ -143,7 +143,7 @@ def _show_policies(totals: list[Row], summary: dict[str, Any]) -> None:
                 f"{row.reusing_calls} of {row.calls}",
                 str(summary["seed_requests"].get(row.method, 0)),
                 milliseconds(row.deferred),
-                f"{shares[row.method]:.0%}" if shares else "",
+                f"{shares[row.method]:.0%}" if shares else "-",
             ]
             for row in totals
         ],
@@ -161,6 +161,6 @@ def _show_summary(summary: dict[str, Any]) -> None:
     if decoding := summary["decode_seconds_per_token"]:
         show(f"Decoding after {summary['decode_context']:,} tokens, per token: {times(decoding)}")
     peaks = {name: summary[f"peak_{name.lower()}_bytes"] for name in ("engine", "process", "CUDA")}
-    sizes = ", ".join(f"{name} {size / 1e6:,.0f} MB" for name, size in peaks.items() if size)
+    sizes = ", ".join(f"{name} {size / 1e6:,.1f} MB" for name, size in peaks.items() if size)
     loaded = summary["loaded_process_bytes"] / 1e6
     show(f"Peak memory, all methods together: {sizes}. With the model just loaded, the process had {loaded:,.0f} MB")

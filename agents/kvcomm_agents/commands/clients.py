@@ -33,7 +33,7 @@ def clients(
         str | None, Option(help="Drive this OpenAI-compatible server instead, as in http://host/v1.")
     ] = None,
     served_name: options.ServedName = None,
-    api_key: Annotated[str | None, Option(help="For that server.")] = None,
+    api_key: options.ServerKey = None,
     text: Annotated[Path | None, Option(help="A file of prose. Default: Python's language reference.")] = None,
     replicas: Annotated[
         str | None,
@@ -47,6 +47,7 @@ def clients(
 ) -> None:
     """Latency and throughput of a server under concurrent teams."""
     options.require_extra("serve", "httpx", "prometheus_client")
+    options.check_server(url, served_name, api_key)
     team_counts, replica_counts = _counts("--teams", teams), _counts("--replicas", replicas) if replicas else [0]
     name, loading = (
         options.DEFAULT_MODEL if model is None else model,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlsplit
 
 from typer import Option
 
@@ -34,6 +35,7 @@ Compile = Annotated[
     bool, Option("--compile", help="CUDA graphs for short passes; on a CPU, torch.compile for decoding.")
 ]
 ServedName = Annotated[str | None, Option(help="That server's name for the model. Default: --model.")]
+ServerKey = Annotated[str | None, Option(help="For that server.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
 MaxNewTokens = Annotated[int | None, Option(min=1, help="The longest reply, for every agent.")]
 RunCode = Annotated[bool, Option("--run-code", help="Run code that the model writes, in bubblewrap.")]
@@ -85,6 +87,20 @@ def check_plot(path: Path) -> None:
 def load_state(llm: "LLMChat", state: Path | None) -> None:
     if state and os.path.exists(state):
         llm.engine.load(state)
+
+
+def check_server(url: str | None, served_name: str | None, api_key: str | None) -> None:
+    """The flags for a server that is already running."""
+    from kvcomm import ConfigError
+
+    if url is None and (served_name or api_key):
+        raise ConfigError("--served-name and --api-key go with --url")
+    if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+        raise ConfigError("--api-key must be printable ASCII, with no space around it")
+    try:
+        _ = urlsplit(url or "").port
+    except ValueError:
+        raise ConfigError("--url needs a valid host, and a port from 0 to 65535") from None
 
 
 def require_extra(extra: str, *modules: str) -> None:

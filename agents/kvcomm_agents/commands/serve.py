@@ -78,6 +78,8 @@ def serve(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Serve a model behind OpenAI's chat API, so that any agent framework shares KV by changing its base URL."""
+    if replicas or ray_config:
+        options.require_extra("ray", "ray")
     options.require_extra("serve", "fastapi", "uvicorn", "httpx", "prometheus_client")
     name = options.DEFAULT_MODEL if model is None else model
     settings = ServerSettings(
@@ -179,7 +181,6 @@ def _cluster(
         if cpus:
             raise ConfigError("--replica-cpus goes with --replicas")
         return None
-    options.require_extra("ray", "ray")
     if flag := next((flag for flag, given in unsuited.items() if given), None):
         raise ConfigError(f"{flag} is for a single server, not for replicas")
     cluster = ClusterConfig.from_yaml(file) if file else ClusterConfig()

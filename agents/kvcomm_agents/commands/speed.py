@@ -28,11 +28,12 @@ def speed(
         str | None, Option(metavar="SHAPE", help="Build a model, with no download: llama-3.1-8b or tiny.")
     ] = None,
     baselines: Annotated[
-        bool, Option(help="Without stock, prefix and the floor, peak memory is the policies'.")
+        bool, Option(help="Also measure stock, prefix, the floor, KL and decoding, which add to peak memory.")
     ] = True,
     profile: Annotated[bool, Option("--profile", help="Divide each policy's time to first token into steps.")] = False,
     url: Annotated[str | None, Option(help="Also time this OpenAI-compatible server, as in http://host/v1.")] = None,
     served_name: options.ServedName = None,
+    api_key: options.ServerKey = None,
     plot: Annotated[Path | None, Option(help="Draw the times into this .png, .svg or .pdf.")] = None,
     compile: options.Compile = False,
     memory: options.Memory = None,
@@ -53,6 +54,7 @@ def speed(
     config = options.engine_config(None, memory, compile=compile)
     flags = options.given(max_kl=max_kl, threshold=threshold, max_anchors=max_anchors, window=window)
     policies = read_policies(policy, flags)
+    options.check_server(url, served_name, api_key)
     if url is not None:
         options.require_extra("serve", "httpx")
     if plot:
@@ -85,7 +87,7 @@ def speed(
         if url is not None:
             from kvcomm_agents.bench.peer import Peer
 
-            peer = stack.enter_context(closing(Peer(url, served_name or source.name)))
+            peer = stack.enter_context(closing(Peer(url, served_name or source.name, api_key)))
             peer.first_token([{"role": "user", "content": "Hello."}])  # so that a wrong URL is found at once
         llm = stack.enter_context(LLMChat(source.model(*placement), tokenizer, config=config))
         extras = Extras(baselines, kl, decode_tokens, profile, peer)

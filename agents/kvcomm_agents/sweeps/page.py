@@ -1,6 +1,7 @@
 """A sweep as HTML that needs no other file and runs no script."""
 
 import json
+import warnings
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,9 @@ _TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoesc
 def page(summary: Summary, results: Iterable[Result], questions: int, whole: bool) -> Iterator[str]:
     """In pieces, with the prompts of each task's first `questions`. Unless it is `whole`, it is for a notebook."""
     unplotted = lacking("plot", "matplotlib")
+    if unplotted and whole:  # a file is for sharing, so it names no path of this machine
+        warnings.warn(f"plots need {unplotted}", stacklevel=1)
+        unplotted = "matplotlib, of the extra kvcomm[plot]."
     return _TEMPLATES.get_template("page.html.jinja").generate(
         whole=whole,
         starts=summary.starts,
