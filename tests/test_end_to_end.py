@@ -137,7 +137,7 @@ def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on
 
         def speak(agent, messages, request):
             reply = llm.replay(messages, passages.take(sizes.randint(16, 40)), agent=agent.name, request=request)
-            held.append(llm.engine.stats()["bytes"])
+            held.append((stats := llm.engine.stats())["bytes"] + stats["buffer_bytes"])
             return lambda: reply
 
         for _ in range(300):

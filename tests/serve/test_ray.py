@@ -5,6 +5,7 @@ alone, and in a process namespace, which ends all of Ray's processes with them.
 """
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import grpc
 import httpx
@@ -23,7 +25,7 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 
-from kvcomm import LLMChat
+from kvcomm import KVCommError, LLMChat
 from kvcomm.serve.replica import Replica
 from kvcomm.serve.settings import ClusterConfig
 from kvcomm_agents.bench.server import started_server
@@ -47,7 +49,8 @@ def test_on_ray(model_folder, name):
     if subprocess.run([*alone, "true"], check=False).returncode:
         missing("a network namespace")
     check = f"from tests.serve.test_ray import {name}; {name}({model_folder!r})"
-    subprocess.run([*alone, sys.executable, "-c", check], check=True, cwd=ROOT, timeout=600)
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)} if name == "check_cluster" else {}
+    subprocess.run([*alone, sys.executable, "-c", check], check=True, cwd=ROOT, timeout=600, env=os.environ | token)
 
 
 def check_cluster(folder):
@@ -58,6 +61,12 @@ def check_cluster(folder):
         config = Path(scratch, "ray.yaml")
         config.write_text((ROOT / "configs/serve/ray.yaml").read_text().replace("num_gpus: 1", "num_gpus: 0"))
         flags = ["--model", folder, "--ray-config", str(config), "--store", scratch, "--port", "8000"]
+        with (
+            patch.dict(os.environ, RAY_AUTH_TOKEN="", HOME=scratch),
+            pytest.raises(KVCommError, match=r"can't use Ray .*token"),
+            started_server(flags),
+        ):
+            pass
         with started_server([*flags, "--replicas", "1", "--replica-cpus", "1"]) as (url, server):
             assert httpx.post(
                 f"{url}/chat/completions", json={"messages": chat(1, "bam"), "max_tokens": 2}, timeout=60
