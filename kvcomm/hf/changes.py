@@ -10,12 +10,11 @@ from torch.nn.modules import module as base
 _STOCK = ("torch.", "transformers.", "peft.")
 
 
-def is_stock(model: nn.Module) -> bool:
+def is_stock(modules: list[nn.Module]) -> bool:
     """A user's own module or hook may keep state, or know modules by their identity, so it must have the original.
 
     Transformers leaves hooks of its own on a model that was once asked for its hidden states.
     """
-    modules = list(model.modules())
     hooks = [base._global_forward_hooks, base._global_forward_pre_hooks]
     hooks += (each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks))
     code = [nn.Linear.forward, *set(map(type, modules)), *(hook for each in hooks for hook in each.values())]
@@ -32,8 +31,8 @@ class Snapshot:
     held: list[object] = field(compare=False)  # so that no id or address is used again
 
     @classmethod
-    def of(cls, model: nn.Module, watched: Iterable[Tensor]) -> "Snapshot":
-        modules, weights = list(model.modules()), [weight.detach() for weight in watched]
+    def of(cls, modules: list[nn.Module], watched: Iterable[Tensor]) -> "Snapshot":
+        weights = [weight.detach() for weight in watched]
         parts = (part for module in modules for part in (vars(module), module._parameters, module._buffers))
         held = [*modules, *(each for part in parts for each in part.values())]
         return cls(list(map(id, held)), list(map(_marks, weights)), [*held, *weights])

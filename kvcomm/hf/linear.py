@@ -5,7 +5,7 @@ by the number of rows alone, never by timing, so that the same call always round
 """
 
 from math import gcd
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +56,7 @@ def with_host_linears(model: Any, packed_bytes: int) -> Any:
 
     Weights are packed if all fit in `packed_bytes`, but for the head's, which seldom gets more than one row.
     """
-    if not _suits(model):
+    if not _suited_modules(model):
         return model
     try:
         viewed = view(model)
@@ -74,15 +74,17 @@ def with_host_linears(model: Any, packed_bytes: int) -> Any:
 
 def state_of(model: Any) -> Snapshot | None:
     """It changes when such a view would no longer compute what `model` does."""
-    if not _suits(model):
+    if not (modules := _suited_modules(model)):
         return None
-    return Snapshot.of(model, (each.weight for each in model.modules() if _gains(each) and _can_pack(each)))
+    return Snapshot.of(modules, (each.weight for each in modules if _gains(each) and _can_pack(each)))
 
 
-def _suits(model: Any) -> bool:
+def _suited_modules(model: Any) -> list[nn.Module]:
+    """All of its modules, or none if such a view doesn't suit it."""
     if model.device.type != "cpu" or not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
-    return any(map(_gains, model.modules())) and is_stock(model)
+        return []
+    modules = list(model.modules())
+    return modules if any(map(_gains, modules)) and is_stock(modules) else []
 
 
 def _can_pack(layer: nn.Linear) -> bool:
@@ -95,7 +97,7 @@ def _threads() -> int:
     return torch.get_num_threads()
 
 
-def _gains(module: nn.Module) -> bool:
+def _gains(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Not a subclass, or quantised weights: each has kernels of its own."""
     if type(module) is not nn.Linear or type(weight := module.weight) is not nn.Parameter:
         return False
