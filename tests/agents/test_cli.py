@@ -226,9 +226,9 @@ def test_a_mistake_in_bench_speed_is_one_line(kvcomm, flags, cause):
     assert cause in err
 
 
-@pytest.mark.parametrize("baselines", ["--baselines", "--no-baselines"])
-def test_bench_speed_refuses_a_budget_that_would_make_the_figures_false(kvcomm, baselines):
-    status, out, err = kvcomm("bench", "speed", "--random-weights", "tiny", "--memory", "50kB", baselines, *SMALL)
+@pytest.mark.parametrize("flags", [["50kB"], ["50kB", "--no-baselines"], ["400kB"]])  # the last holds one prompt
+def test_bench_speed_refuses_a_budget_that_would_make_the_figures_false(kvcomm, flags):
+    status, out, err = kvcomm("bench", "speed", "--random-weights", "tiny", "--memory", *flags, *SMALL)
     assert (status, out) == (1, "")
     assert err.endswith("raise --memory\n")
 

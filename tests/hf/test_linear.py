@@ -87,7 +87,16 @@ def test_a_change_to_the_model_is_followed_each_time(make_llm, change):
         else:
             layer.mlp.forward = partial(torch.mul, other=number)
         assert logit_error(llm, messages) < 1e-4
-        assert (llm.prefill(messages).logits - before).abs().max() > 0.05
+        assert (llm.prefill(messages).logits - before).abs().max() > 0.1
+
+
+def test_a_change_that_goes_unseen_is_followed_after_a_reset(make_llm):
+    llm, messages = make_llm(wide_model(), policy="prefix"), chat(1, text(1))
+    before = llm.prefill(messages).logits
+    llm.model.model.layers[1].mlp.up_proj.weight.data[5:] *= 2
+    llm.engine.reset()
+    assert logit_error(llm, messages) < 1e-4
+    assert (llm.prefill(messages).logits - before).abs().max() > 0.1
 
 
 def test_running_the_stock_model_is_no_change(make_llm):
