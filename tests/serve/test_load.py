@@ -165,6 +165,8 @@ def test_the_benchmarks_figures_on_a_known_timeline():
     found = figures(Run([early, late, Call(7, "429", ended=7)], [7], seconds=10))
     assert (found["ttft"]["p50"], found["http_ttft"]["p99"], found["cached_share"]) == (1.5, 0.25, 0.4)
     assert (found["tokens_per_second"], found["decode_tokens_per_second"]) == (1, (2 + 2 + 4) / 4)
+    usage["prompt_tokens_details"]["cached_tokens"] = None
+    assert figures(Run([early], seconds=10))["cached_share"] == 0
 
 
 def test_the_benchmark_starts_its_own_server(kvcomm, model_folder):

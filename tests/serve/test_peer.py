@@ -49,3 +49,12 @@ def test_a_peer_that_refuses_or_is_absent_is_one_line(bench, served):
 def test_wrong_flags_for_a_server_are_refused_before_anything_is_sent(kvcomm, command, flags, cause):
     status, out, err = kvcomm("bench", command, *flags)
     assert (status, out, cause in err) == (1, "", True)
+
+
+@pytest.mark.parametrize("command", ["speed", "serve"])
+def test_a_password_in_the_url_is_never_shown(kvcomm, model_folder, served, command):
+    with take_port("127.0.0.1", 0) as closed:
+        for url, expected in ((served.url, 0), (url_of(closed), 1)):
+            target = ["--url", url.replace("://", "://user:hunter2@"), "--served-name", "tiny"]
+            status, out, err = kvcomm("bench", command, "--model", model_folder, *target, *SIZES, "--json")
+            assert (status, "hunter2" in out + err) == (expected, False), err

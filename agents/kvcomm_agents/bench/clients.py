@@ -14,6 +14,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvcomm import KVCommError
+from kvcomm.errors import first_line
+from kvcomm.locations import redacted
 from kvcomm_agents.bench.workload import Sizes, user_text
 
 _SAMPLES = 4  # of the server's memory, in a run of a given duration
@@ -112,7 +114,7 @@ class Clients:
         except TimeoutError:
             call.outcome = "hung up"
         except (httpx.ConnectError, httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
-            raise KVCommError(f"can't reach {self.url}: {error}") from None
+            raise KVCommError(f"can't reach {redacted(self.url)}: {first_line(error)}") from None
         except httpx.HTTPError:
             call.outcome = "failed"
         call.ended = perf_counter()

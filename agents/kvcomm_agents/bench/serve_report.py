@@ -14,7 +14,7 @@ from kvcomm_agents.terminal import milliseconds, show_table
 def figures(run: Run) -> dict[str, Any]:
     done = [call for call in run.calls if call.outcome == "200" and call.arrivals]
     prompt = sum(call.usage.get("prompt_tokens", 0) for call in done)
-    cached = sum((call.usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for call in done)
+    cached = sum((call.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for call in done)
     ttfts = {id(call): call.arrivals[0] - call.started for call in done}
     kl = run.metrics.get("kvcomm_audited_kl")
     return {

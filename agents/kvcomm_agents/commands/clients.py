@@ -61,6 +61,7 @@ def clients(
 
     from kvcomm.hf.configs import context_length
     from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm.locations import redacted
     from kvcomm.prompt.codec import ChatCodec
     from kvcomm_agents.bench.clients import Clients
     from kvcomm_agents.bench.prose import Passages, read_prose
@@ -103,7 +104,7 @@ def clients(
 
     flags = [f"--{flag.replace('_', '-')}={value}" for flag, value in {"model": name, **loading}.items()]
     if url:
-        measure(servers[0], servers[0])
+        measure(redacted(servers[0]), servers[0])
     for server, count in product([] if url else servers, replica_counts):
         on_ray = [f"--replicas={count}", "--replica-cpus=1"] if count else []
         with started_server([*flags, f"--policy={server}", *on_ray]) as (base, _):
