@@ -75,6 +75,7 @@ def python_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["docs/store.md", "docs/deploy.md"])
 def test_the_python_that_sets_up_its_own_engine_runs_and_its_assertions_hold(page, tmp_path):
     program = python_in(page)
@@ -82,6 +83,7 @@ def test_the_python_that_sets_up_its_own_engine_runs_and_its_assertions_hold(pag
     subprocess.run([sys.executable, "-c", program], check=True, env={**os.environ, "TMPDIR": str(tmp_path)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/policies.md", "docs/sweeps.md"])
 def test_the_python_in_the_docs_runs(real, page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -116,6 +116,7 @@ def test_a_question_that_fails_is_recorded_and_the_run_goes_on(llm, tmp_path):
     assert llm.engine.stats()["open_requests"] == 0
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_every_result_once(kvcomm, command, tmp_path):
     write_questions(tmp_path / "q.jsonl", 25)
     command, out = [*command, "--policy", "rotate"], tmp_path / "out.jsonl"
@@ -263,6 +264,7 @@ def test_the_table_says_how_many_questions_were_scored(kvcomm, command, tmp_path
     assert "(1 scored)" in kvcomm(*command, "--policy", "dense")[1]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_questions_that_have_run(make_llm, tmp_path, monkeypatch):
     llm, team = make_llm(config={"memory": 0}), {"agents": [{"name": "one"}], "max_new_tokens": 1}
     add = Journal.add

@@ -178,6 +178,7 @@ def test_a_routes_state_does_not_grow_with_use(llm):
     assert late["audits"] > early["audits"]
 
 
+@pytest.mark.slow
 def test_many_routes_keep_to_the_memory_budget_and_go_on_reusing(make_llm):
     llm = make_llm(config={"memory": 1_000_000}, policy=LOOSE)
     for reader in range(40):

@@ -18,6 +18,7 @@ def real():
         yield llm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "calls"), [("openai_client", 2), ("langgraph_team", 2), ("autogen_chat", 8)])
 def test_an_example_reuses_kv_and_talks_to_no_other_server(serve, real, name, calls, monkeypatch, capsys):
     real.engine.reset()

@@ -140,6 +140,7 @@ def test_overdue_audits_delay_a_reply_by_one_chunk_more_than_the_call_took(serve
     assert len(chunks) == 3
 
 
+@pytest.mark.slow
 def test_32_clients_of_which_some_hang_up_leave_no_state_and_starve_no_audit(serve, make_llm, kvcomm, model_folder):
     served = serve(make_llm(tiny_model(), config={"memory": "20MB"}))
     sizes = ["--system-tokens", 20, "--input-tokens", 200, "--reply-tokens", 12, "--warm-up", 0, "--requests", 2]
@@ -169,6 +170,7 @@ def test_the_benchmarks_figures_on_a_known_timeline():
     assert figures(Run([early], seconds=10))["cached_share"] == 0
 
 
+@pytest.mark.slow
 def test_the_benchmark_starts_its_own_server(kvcomm, model_folder):
     sizes = ["--teams", "1,2", "--requests", 1, "--warm-up", 0, "--reply-tokens", 4, "--agents", 2]
     status, out, err = kvcomm("bench", "serve", "--model", model_folder, "--policy", "rotate", *sizes)
@@ -177,6 +179,7 @@ def test_the_benchmark_starts_its_own_server(kvcomm, model_folder):
     assert "200: 4" in out
 
 
+@pytest.mark.slow
 def test_a_shutdown_finishes_calls_and_saves_state(model_folder, tmp_path, make_llm):
     flags = ["--model", model_folder, "--state", tmp_path / "state", "--store", tmp_path / "store", "--alias", "tiny"]
     with started_server(list(map(str, flags))) as (url, process):

@@ -19,6 +19,7 @@ def stock_text(llm, messages, count=8):
     return tokenizer().decode(stock_tokens(llm, messages, count), skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_prefill_in_another_process_gives_the_same_tokens_and_killing_it_loses_no_call(
     serve, make_llm, model_folder, redis_server
 ):

@@ -127,6 +127,7 @@ def _write_until_killed(location, first, written):
             written.value = number
 
 
+@pytest.mark.slow
 def test_fifty_kills_in_the_middle_of_writing_lose_nothing_that_was_complete(location):
     context, draws, complete = multiprocessing.get_context("forkserver"), random.Random(0), []
     context.set_forkserver_preload(["kvcomm.store", "pytest"])

@@ -192,6 +192,7 @@ def on_a_full_disk(folder):
     assert exact_tokens(llm, chat(2, B)) > 170
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_and_takes_writes_again_once_it_has_room(tmp_path):
     small_disk = [program("bwrap", "bubblewrap"), "--dev-bind", "/", "/", "--size", "4194304", "--tmpfs", tmp_path]
     check = f"from tests.store.test_faults import on_a_full_disk; on_a_full_disk({str(tmp_path)!r})"

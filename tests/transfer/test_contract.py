@@ -84,6 +84,7 @@ def test_a_reader_waits_for_its_own_entry_and_only_one_gets_it(pair):
     assert same(found[:3], tensors())
 
 
+@pytest.mark.slow
 def test_1000_concurrent_hand_overs_each_get_their_own_tensors(pair):
     assert zlib.adler32(b"req-120") == zlib.adler32(b"req-201")
     writer, reader = pair()
