@@ -8,6 +8,7 @@ import torch
 
 from kvcomm.kv import spare
 from kvcomm.policies import Learned
+from tests.programs import eventually
 from tests.support import chat, error, stock_logits, stock_tokens, text, tiny_model, train
 
 
@@ -18,6 +19,12 @@ def at_any_size(monkeypatch):
 
 def buffer_of(llm):
     return llm.engine._memory._spare._kept.buffer.stack
+
+
+def borrow(llm, room):
+    """As the worker would, which lets go of a call's loan a moment after the caller has its result."""
+    eventually(lambda: not llm.engine._memory._spare._lent())
+    return llm.engine._memory.lend(room)
 
 
 @pytest.mark.parametrize("policy", ["prefix", "dense", "learned"])
@@ -81,7 +88,8 @@ def test_it_gives_way_to_what_a_request_has_staged(make_llm):
 def test_a_reply_that_outgrows_it_gives_it_back(make_llm):
     llm = make_llm(tiny_model(), policy=Learned(100))
     llm.prefill(chat(1, text(1, 100)))
-    sequence = llm.engine._executor.open(100, llm.engine._executor.variants.select(), llm.engine._memory.lend(100))
+    sequence = llm.engine._executor.open(100, llm.engine._executor.variants.select(), borrow(llm, 100))
+    assert sequence.loan
     assert llm.engine._memory.lend(100) is None
     llm.engine._executor.extend(sequence, np.arange(sequence.room + 1) % 100)
     assert llm.engine._memory.lend(100).buffer is not sequence.buffer
@@ -94,7 +102,7 @@ def test_it_evicts_no_document_that_was_accepted(make_llm):
     for document in documents:
         assert llm.prefill(chat(1, document)).report.reused_tokens > 270
     assert llm.engine.stats()["evictions"] == 0
-    assert llm.engine._memory.lend(300) is None
+    assert borrow(llm, 300) is None
 
 
 def test_the_budget_holds_from_the_moment_that_it_grows(make_llm):
@@ -102,6 +110,6 @@ def test_the_budget_holds_from_the_moment_that_it_grows(make_llm):
     for seed in range(40):
         llm.prefill(chat(seed, text(seed, 90)))
     before = llm.engine.stats()
-    assert llm.engine._memory.lend(640)
+    assert borrow(llm, 640)
     after = llm.engine.stats()
     assert before["bytes"] + after["buffer_bytes"] > 4_000_000 >= after["bytes"] + after["buffer_bytes"]
