@@ -1,0 +1,40 @@
+"""The process's memory over a long run of SmolLM2-135M-Instruct."""
+
+import random
+
+import psutil
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kvcomm import LLMChat
+from kvcomm_agents.bench.prose import Passages, read_prose
+from kvcomm_agents.teams.meeting import meet
+from kvcomm_agents.teams.team import Team
+from tests.support import SMOLLM
+
+
+@pytest.mark.slow
+def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on():
+    team, sizes, process = Team.find("math"), random.Random(0), psutil.Process()
+    held, resident, reusing = [], [], []
+    # Loaded here, because a chat that names the model would share the engine of any that another test has open.
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+    with LLMChat(model, AutoTokenizer.from_pretrained(SMOLLM), config={"memory": "300MB"}, policy="anchor") as llm:
+        passages = Passages(read_prose(None), llm._codec)
+
+        def speak(agent, messages, request):
+            reply = llm.replay(messages, passages.take(sizes.randint(16, 40)), agent=agent.name, request=request)
+            held.append((stats := llm.engine.stats())["bytes"] + stats["buffer_bytes"])
+            return lambda: reply
+
+        for _ in range(300):
+            replies = meet(team, llm, passages.take(sizes.randint(30, 80)), speak).replies
+            reusing.append(sum(reply.report.reused_tokens > 0 for reply in replies))
+            resident.append(process.memory_info().rss)
+    peaks = [max(resident[start : start + 50]) // 10**6 for start in range(0, 300, 50)]
+    print(f"engine: {max(held):,} bytes at most; process, in MB for each 50 requests: {peaks}")
+    print(f"{sum(reusing[-50:])} of the last 150 calls reused")
+    assert 290e6 < max(held) <= 300e6
+    # malloc's heap moves in steps of 25 to 40 MB. These 150 requests store over a gigabyte, so a leak would show.
+    assert peaks[-1] - peaks[2] <= 75
+    assert sum(reusing[-50:]) >= 150 / 4
