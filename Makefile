@@ -31,7 +31,7 @@ test-oldest: export PYTHONPATH = $(CURDIR)/.venv/oldest
 test-oldest: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 test-oldest: .venv/oldest .venv/redis
 	$(BIN)/python -c "import transformers; assert transformers.__version__.startswith('5.17.')"
-	$(BIN)/pytest -m "not slow" tests/hf tests/kv tests/prompt tests/engine/test_state.py \
+	$(BIN)/pytest -m "not slow" tests/backends tests/cache tests/prompt tests/engine/test_state.py \
 		tests/store/test_engine.py tests/agents/test_check.py
 
 .venv/oldest: .venv/installed

@@ -10,22 +10,22 @@ from uuid import uuid4
 
 import torch
 
+from kvcomm.backends.hf.adapters import AdapterChoice
+from kvcomm.backends.hf.configs import context_length
+from kvcomm.backends.hf.loading import ModelSource, resolve_placement
+from kvcomm.backends.hf.sampling import Sampler, Sampling, Steering
+from kvcomm.backends.hf.tools import tool_schemas
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call, GenerateCall, Order, PrefillCall, ReplayCall, Result
+from kvcomm.engine.call import Call, GenerateCall, PrefillCall, ReplayCall, RequestParams, Result
 from kvcomm.engine.control import EngineControl
 from kvcomm.engine.engine import KVCOMMEngine
 from kvcomm.engine.handover import HandOverCall
 from kvcomm.engine.preload import LEAST_ROOM, preload_calls
 from kvcomm.engine.request import Request
-from kvcomm.engine.results import Prefill, Reply, Report
 from kvcomm.engine.scope import scope
 from kvcomm.engine.stream import Stream
 from kvcomm.errors import ConfigError, InvalidRequest, ModelError
-from kvcomm.hf.adapters import AdapterChoice
-from kvcomm.hf.configs import context_length
-from kvcomm.hf.loading import ModelSource, resolve_placement
-from kvcomm.hf.sampling import Sampler, Sampling, Steering
-from kvcomm.hf.tools import tool_schemas
+from kvcomm.outputs import Prefill, Reply, Report
 from kvcomm.policies.base import Policy
 from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.registry import DEFAULT, PolicySpec, resolve_policy
@@ -193,9 +193,9 @@ class LLMChat:
         self._check_call(salt=salt)
         with self.request() as request:
 
-            def order_of(prompt: Prompt) -> Order:
+            def order_of(prompt: Prompt) -> RequestParams:
                 variant = self.engine._executor.variants.select(adapter, len(prompt.tokens) + LEAST_ROOM)
-                return Order(prompt, Prefix(), variant, scope(salt or "", variant.tag), request, perf_counter())
+                return RequestParams(prompt, Prefix(), variant, scope(salt or "", variant.tag), request, perf_counter())
 
             storage = self.engine._storage
             documents = [texts] if isinstance(texts, str) else texts
@@ -245,7 +245,7 @@ class LLMChat:
             if not isinstance(value, str | None):
                 raise InvalidRequest(f"{name} must be a string, got {value!r:.60}")
 
-    def _order(self, started: float, messages: Messages, **options: Unpack[CallOptions]) -> Order:
+    def _order(self, started: float, messages: Messages, **options: Unpack[CallOptions]) -> RequestParams:
         if unknown := options.keys() - CallOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         agent, salt, policy = options.get("agent"), options.get("salt"), options.get("policy")
@@ -257,13 +257,13 @@ class LLMChat:
         variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
         if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
             chosen = Prefix()
-        return Order(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
+        return RequestParams(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
 
     def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
         sampling, handover, call_options = _split(options)
         return self.engine._fetch(self._decoding(self._order(started, messages, **call_options), sampling), handover)
 
-    def _decoding(self, order: Order, sampling: Sampling, steering: Steering | None = None) -> GenerateCall:
+    def _decoding(self, order: RequestParams, sampling: Sampling, steering: Steering | None = None) -> GenerateCall:
         return GenerateCall(
             order,
             int(sampling.max_new_tokens),

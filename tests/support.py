@@ -10,8 +10,8 @@ from torch.nn.functional import kl_div
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvcomm import Template
-from kvcomm.hf.compat import cache_argument
-from kvcomm.hf.random_model import train_tokenizer
+from kvcomm.backends.hf.compat import cache_argument
+from kvcomm.backends.hf.random_model import train_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = Path(__file__).parent / "data"

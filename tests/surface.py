@@ -12,14 +12,14 @@ import typer
 from pydantic import BaseModel
 
 from kvcomm import LLMChat, config
-from kvcomm.anchors import statefile
-from kvcomm.anchors.observation import Observation, Route
+from kvcomm.cache.segment import SegmentMatch as Match
 from kvcomm.engine.engine import Stats
 from kvcomm.engine.learning import RouteStats
 from kvcomm.engine.request import Request
-from kvcomm.engine.results import Prefill, Reply, Report, Span
 from kvcomm.engine.stream import Stream
-from kvcomm.kv.segment import Match
+from kvcomm.outputs import Prefill, Reply, Report, Span
+from kvcomm.reuse import statefile
+from kvcomm.reuse.observation import Observation, Route
 from kvcomm.serve import cache_routes
 from kvcomm.serve.app import create_app
 from kvcomm.serve.schema import ChatBody

@@ -3,9 +3,9 @@
 from time import perf_counter
 from typing import Any
 
-from kvcomm.hf.configs import context_length, rope_switch
-from kvcomm.hf.variants import Variants
-from kvcomm.kv.layout import LayerLayout, TensorLayout
+from kvcomm.backends.hf.configs import context_length, rope_switch
+from kvcomm.backends.hf.variants import Variants
+from kvcomm.cache.layout import LayerLayout, TensorLayout
 from kvcomm.policies.registry import POLICIES, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from kvcomm.engine.engine import Stats
-    from kvcomm.engine.results import Reply
+    from kvcomm.outputs import Reply
 
 ROW_VERSION = 1
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

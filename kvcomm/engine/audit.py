@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.anchors.knowledge import pooled_route
-from kvcomm.anchors.ledger import Finding
-from kvcomm.anchors.observation import Route
-from kvcomm.anchors.regard import expected_attention, observe_regard
-from kvcomm.anchors.regression import FADING, Moments
+from kvcomm.backends.hf.capture import AttentionCapture
+from kvcomm.backends.hf.divergence import KL_TOKENS, kl_divergence
+from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.cache.segment import SegmentMatch, positions_of
 from kvcomm.engine.job import Chunks, Job, chunk
 from kvcomm.engine.planning import Planner
-from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
-from kvcomm.hf.sequence import Sequence
-from kvcomm.hf.watching import Watch
-from kvcomm.kv.segment import Match, positions_of
 from kvcomm.policies.base import AuditOrder
 from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.attention_prior import expected_attention, observe_regard
+from kvcomm.reuse.estimator import Finding
+from kvcomm.reuse.knowledge import pooled_route
+from kvcomm.reuse.observation import Route
+from kvcomm.reuse.regression import FADING, Moments
 
 _CHUNK = 512  # tokens; all of a chunk is lost when it gives way, and shorter ones cost more for each token
 _WATCHED = 16  # tokens of the reply, whose attention is learned from
@@ -47,7 +47,7 @@ class Audit(Job):
         self._room = len(self._prompt) + self._most
         self.nbytes = served.layout.nbytes(self._room if served.loan else served.room)
         self.subject = frozenset(order.matches.values())
-        self.segments = frozenset(match._segment for match in (*planner.matches.prefix, *planner.matches.others))
+        self.segments = frozenset(match.segment for match in (*planner.matches.prefix, *planner.matches.others))
 
     def detached(self) -> Self:
         """Give the engine's spare buffer back, if the call had that."""
@@ -99,7 +99,7 @@ class Audit(Job):
         return self._planner.serve(self._order.trial, self._room).sequence
 
     def _learn(self, dense: Sequence, fed: Tokens) -> Chunks[None]:
-        runs: dict[Route, dict[Match, Tensor]] = defaultdict(dict)
+        runs: dict[Route, dict[SegmentMatch, Tensor]] = defaultdict(dict)
         for text, regard in (yield from self._regard(dense, fed[:_WATCHED])).items():
             if text.kind == "run":
                 runs[self._order.matches[text]][text] = regard
@@ -116,12 +116,12 @@ class Audit(Job):
             self._learning.learn(pool, replace(moments, observations=1), FADING)
             yield
 
-    def _regard(self, dense: Sequence, fed: Tokens) -> Chunks[dict[Match, Tensor]]:
+    def _regard(self, dense: Sequence, fed: Tokens) -> Chunks[dict[SegmentMatch, Tensor]]:
         """Where the reply looks, by text."""
         texts, start = list(self._order.matches), len(self._prompt) - 1
 
         def watch() -> Tensor:
-            watched = Watch(range(len(dense.buffer.layers)), len(fed))
+            watched = AttentionCapture(range(len(dense.buffer.layers)), len(fed))
             return self._executor.probe_attention(dense, fed, np.arange(start, start + len(fed)), watched)
 
         stored = positions_of(texts)

@@ -5,9 +5,9 @@ from time import perf_counter
 
 from loguru import logger
 
+from kvcomm.backends.hf.executor import Executor
 from kvcomm.engine.job import Chunks
 from kvcomm.engine.memory import Memory
-from kvcomm.hf.executor import Executor
 
 # A caller that never pauses leaves no idle time. So a backlog that this many calls have passed is overdue.
 _PATIENCE = 4

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvcomm.backends.hf.divergence import KL_TOKENS
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.backends.hf.sampling import Sampler
+from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.backends.hf.variants import Variant
+from kvcomm.cache.index import Fetched
+from kvcomm.cache.layout import KV
 from kvcomm.engine.request import Request
-from kvcomm.engine.results import FinishReason, Prefill, Reply, Report
-from kvcomm.hf.divergence import KL_TOKENS
-from kvcomm.hf.executor import Executor
-from kvcomm.hf.sampling import Sampler
-from kvcomm.hf.sequence import Sequence
-from kvcomm.hf.variants import Variant
-from kvcomm.kv.catalog import Fetched
-from kvcomm.kv.layout import KV
+from kvcomm.outputs import FinishReason, Prefill, Reply, Report
 from kvcomm.policies.base import Policy
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -31,7 +31,7 @@ _REPLY_ROOM = 512  # tokens; a buffer grows for a longer reply, so a high limit 
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class RequestParams:
     """What every kind of call is given, checked."""
 
     prompt: Prompt
@@ -64,7 +64,7 @@ class Call(ABC, Generic[Result]):
     replies = True
     brisk = False  # overdue audits may delay its result only for as long as the call itself took
 
-    def __init__(self, order: Order, reply_room: int) -> None:
+    def __init__(self, order: RequestParams, reply_room: int) -> None:
         self.order = order
         self.future: Future[Result] = Future()
         self.tokens: Tokens = np.pad(order.prompt.tokens, (0, reply_room))  # the reply is written after the prompt
@@ -107,7 +107,7 @@ class Call(ABC, Generic[Result]):
 
 class GenerateCall(Call[Reply]):
     def __init__(
-        self, order: Order, max_new_tokens: int, context_length: int, sampler: Sampler, text: ReplyText
+        self, order: RequestParams, max_new_tokens: int, context_length: int, sampler: Sampler, text: ReplyText
     ) -> None:
         # The last token is never fed back, so it needs no room.
         super().__init__(order, min(max_new_tokens - 1, context_length - len(order.prompt.tokens)))
@@ -147,7 +147,7 @@ class GenerateCall(Call[Reply]):
 
 
 class ReplayCall(Call[Reply]):
-    def __init__(self, order: Order, text: str, reply: Tokens) -> None:
+    def __init__(self, order: RequestParams, text: str, reply: Tokens) -> None:
         super().__init__(order, len(reply))
         self._text, self._reply = text, reply
         self.tokens[len(order.prompt.tokens) :] = reply
@@ -165,7 +165,7 @@ class ReplayCall(Call[Reply]):
 class PrefillCall(Call[Prefill]):
     replies = False
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: RequestParams) -> None:
         super().__init__(order, 0)
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvcomm.backends.hf.variants import Variants
+from kvcomm.cache.segment import Segment, SegmentMatch
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.scope import scope
 from kvcomm.engine.storage import Storage
-from kvcomm.hf.variants import Variants
-from kvcomm.kv.segment import Match, Segment
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Part, Prompt
 from kvcomm.store.base import TierStats
@@ -76,7 +76,7 @@ class EngineControl(CacheControl):
     def _settle(self) -> None:
         self._check_usable()
         if self._storage:
-            self._storage.outbox.flush()
+            self._storage.writes.flush()
         super()._settle()
 
     def _load(self, chain: Chain) -> int:
@@ -97,7 +97,7 @@ class _EnginePlace(Place):
 
     def held(self, content: Chain) -> Held:
         prefix, runs = self._find(content)
-        pinned = bool(prefix or runs) and self._memory.pinned.issuperset(match._segment for match in (*prefix, *runs))
+        pinned = bool(prefix or runs) and self._memory.pinned.issuperset(match.segment for match in (*prefix, *runs))
         return Held(prefix[-1].end if prefix else 0, sum(map(len, runs)), pinned)
 
     def pin(self, content: Chain, pinned: bool) -> int:
@@ -114,12 +114,12 @@ class _EnginePlace(Place):
     def clear(self) -> None:
         self._memory.clear()
 
-    def _find(self, content: Chain) -> tuple[tuple[Match, ...], tuple[Match, ...]]:
+    def _find(self, content: Chain) -> tuple[tuple[SegmentMatch, ...], tuple[SegmentMatch, ...]]:
         """Its prefix, and the runs in it."""
         return self._memory.find(content.tokens, _scope_of(content)) if self._is_own(content.space) else ((), ())
 
     def _segments(self, content: Chain) -> set[Segment]:
-        return {match._segment for matches in self._find(content) for match in matches}
+        return {match.segment for matches in self._find(content) for match in matches}
 
 
 def _scope_of(content: Chain) -> str:

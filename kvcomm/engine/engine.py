@@ -11,9 +11,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 from uuid import uuid4
 
-from kvcomm.anchors.ledger import Audited
-from kvcomm.anchors.observation import Observation, Route
-from kvcomm.anchors.statefile import Reader
+from kvcomm.backends.hf.caches import DynamicCache, move_cache
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.backends.hf.fingerprint import fingerprint, fingerprints_v1, model_id
+from kvcomm.backends.hf.tuning import Tuning
+from kvcomm.backends.hf.variants import is_portable
+from kvcomm.cache.layout import free_memory
+from kvcomm.cache.pool import KVPool
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
 from kvcomm.engine.handover import HandOverCall, Transfer
@@ -24,13 +28,9 @@ from kvcomm.engine.scope import scope
 from kvcomm.engine.storage import Storage
 from kvcomm.engine.worker import Worker
 from kvcomm.errors import ConfigError, InvalidRequest, ModelError
-from kvcomm.hf.caches import DynamicCache, move_cache
-from kvcomm.hf.executor import Executor
-from kvcomm.hf.fingerprint import fingerprint, fingerprints_v1, model_id
-from kvcomm.hf.tuning import Tuning
-from kvcomm.hf.variants import is_portable
-from kvcomm.kv.layout import free_memory
-from kvcomm.kv.spare import Spare
+from kvcomm.reuse.estimator import Audited
+from kvcomm.reuse.observation import Observation, Route
+from kvcomm.reuse.statefile import Reader
 from kvcomm.steps import step
 from kvcomm.transfer.buffer import check_id
 
@@ -130,7 +130,7 @@ class KVCOMMEngine:
         """Wait for the calls under way, and for the audits and the writes of committed requests."""
         self._worker.drain()
         if self._storage:
-            self._storage.outbox.flush()
+            self._storage.writes.flush()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Drain, and write what was learned to a safetensors file. Stored KV isn't in it."""
@@ -196,7 +196,7 @@ class KVCOMMEngine:
         if config.transfer is not None and not found.layout.layers:
             raise ModelError("this model has a cache of its own kind, which can't be handed to another engine")
         budget = free_memory(found.devices) // 4 if config.memory is None else int(config.memory)
-        engine._memory = Memory(budget, Spare(found.layout, budget, config.compile))
+        engine._memory = Memory(budget, KVPool(found.layout, budget, config.compile))
         engine._tune()
         engine._learning = Learning(engine._memory)
         engine._storage = None
@@ -207,7 +207,7 @@ class KVCOMMEngine:
         engine._transfer = None if config.transfer is None else Transfer(config, engine._model_id())
         engine._worker = Worker(engine._executor, engine._memory, engine._storage)
         if engine._storage:
-            engine._storage.outbox.urgent = engine._worker.owes_first_token
+            engine._storage.writes.urgent = engine._worker.owes_first_token
         engine._chats = weakref.WeakSet()
         # Also at exit, where a pass under way would abort the process.
         engine._stop = weakref.finalize(engine, _stop, engine._worker, engine._storage)

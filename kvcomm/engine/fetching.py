@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from kvcomm.cache.arriving import Arriving, Lost
+from kvcomm.cache.index import MIN_RUN, Fetched, IndexEntry, Matches
+from kvcomm.cache.layout import KV, KVLayout, LayerKV, uninitialised
+from kvcomm.cache.segment import Segment
 from kvcomm.engine.staging import segment_bytes
 from kvcomm.errand import Errand
-from kvcomm.kv.arriving import Arriving, Lost
-from kvcomm.kv.catalog import MIN_RUN, Fetched, Listing, Matches
-from kvcomm.kv.layout import KV, KVLayout, LayerKV, uninitialised
-from kvcomm.kv.segment import Segment
 from kvcomm.prompt.index import Hit
 from kvcomm.prompt.tokens import Prompt, Tokens
 from kvcomm.store.base import KVStore
@@ -98,7 +98,7 @@ class Fetch:
     start: Start
     room: int | None  # of the call's buffer, if it is for a call
     _buffer: KV | None = None
-    _listings: list[Listing] = field(default_factory=list)
+    _listings: list[IndexEntry] = field(default_factory=list)
     _planned: bool = False
 
     def run(self, passages: bool, streamed: bool = False) -> Fetched:
@@ -136,7 +136,7 @@ class Fetch:
             kv = kv.view(0, end - known) if self._buffer else self.layout.copy(kv, 0, end - known)
         nbytes = segment_bytes(self.layout, end - known)
         segment = Segment(tokens[known:end].copy(), known, kv, nbytes, self.salt, "(store)", "prompt")
-        self._listings.append(Listing(segment, tokens, exact=True, movable=False))
+        self._listings.append(IndexEntry(segment, tokens, exact=True, movable=False))
         return end
 
     def _find_passages(self, exact: int, errand: Errand) -> Iterator[_Incoming]:
@@ -182,7 +182,7 @@ class Fetch:
             salience,
             source=passage.key,
         )
-        self._listings.append(Listing(segment, tokens))
+        self._listings.append(IndexEntry(segment, tokens))
         return incoming
 
     def _read_passages(self, incoming: Sequence[_Incoming], errand: Errand) -> None:

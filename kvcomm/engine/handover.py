@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.cache.layout import KV, copy_quietly
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call, Order, Received, Timing
+from kvcomm.engine.call import Call, Received, RequestParams, Timing
 from kvcomm.engine.planning import Served
-from kvcomm.engine.results import Report, Span
-from kvcomm.engine.schedule import Schedule
+from kvcomm.engine.schedule import PrefillPlan
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.errors import InvalidRequest
-from kvcomm.hf.executor import Executor
-from kvcomm.hf.sequence import Sequence
-from kvcomm.kv.layout import KV, copy_quietly
+from kvcomm.outputs import Report, Span
 from kvcomm.policies.base import Plan
 from kvcomm.policies.learned import Learned
 from kvcomm.transfer.buffer import LookupBuffer
@@ -34,7 +34,7 @@ class HandOverCall(Call[Timing]):
 
     replies, brisk = False, True
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: RequestParams) -> None:
         super().__init__(order, 0)
         self.buffer: KV | None = None
         self.settled = settled = threading.Event()  # it has its buffer, or has ended without
@@ -54,7 +54,9 @@ class HandOverCall(Call[Timing]):
 def resume(executor: Executor, call: Call[Any], received: Received) -> Served:
     tokens, sequence = call.order.prompt.tokens, executor.open(call.room, call.order.variant, received.buffer)
     last = np.array([len(tokens) - 1])
-    return Served(Plan(), Schedule([], last, received.report), sequence, executor.prefill(sequence, tokens, [], last))
+    return Served(
+        Plan(), PrefillPlan([], last, received.report), sequence, executor.prefill(sequence, tokens, [], last)
+    )
 
 
 class Transfer:
@@ -105,7 +107,7 @@ class Transfer:
         """Free an entry that nobody will read, which would hold others back until it expired."""
         self._buffer._take(req_id, 0, lambda _: lambda _: None)
 
-    def _origin(self, order: Order, exact: bool) -> Origin:
+    def _origin(self, order: RequestParams, exact: bool) -> Origin:
         salt, variant = salt_and_variant(order.salt)
         return Origin(f"{self.model_id} {variant}".strip(), salt, exact)
 

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable
 from typing import TypeVar
 
-from kvcomm.hf.executor import Interrupted
-from kvcomm.kv.segment import Segment
+from kvcomm.backends.hf.executor import Interrupted
+from kvcomm.cache.segment import Segment
 
 _Result = TypeVar("_Result")
 Chunks = Generator[None, None, _Result]

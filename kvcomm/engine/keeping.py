@@ -6,7 +6,8 @@ from typing import Any
 
 from loguru import logger
 
-from kvcomm.anchors.knowledge import Update
+from kvcomm.cache.index import IndexEntry, Matches
+from kvcomm.cache.segment import SegmentMatch, all_of
 from kvcomm.engine.audit import Audit
 from kvcomm.engine.call import Call
 from kvcomm.engine.fetching import is_complete
@@ -16,8 +17,7 @@ from kvcomm.engine.preload import PreloadCall
 from kvcomm.engine.request import Request
 from kvcomm.engine.staging import Finished, cut, fates_of, snapshots
 from kvcomm.engine.storage import Storage
-from kvcomm.kv.catalog import Listing, Matches
-from kvcomm.kv.segment import Match, all_of
+from kvcomm.reuse.knowledge import Update
 
 
 class Keeper:
@@ -31,7 +31,7 @@ class Keeper:
         self._approximate = served.schedule.first_approximate
         self._handed = served.planner is None
         self._matches = served.planner.matches if served.planner else Matches((), ())
-        self._staged: list[Listing] = []  # for the store
+        self._staged: list[IndexEntry] = []  # for the store
 
     def keep_exact_prompt(self) -> None:
         """While the reply is still being decoded."""
@@ -84,26 +84,26 @@ class Keeper:
             if self._memory.wants(audit, self._request):
                 self._memory.stage(self._request, audit.detached(), self._kept(prefix))
 
-    def _stage_cuts(self, finished: Finished, updates: Iterable[Update]) -> tuple[Match, ...]:
+    def _stage_cuts(self, finished: Finished, updates: Iterable[Update]) -> tuple[SegmentMatch, ...]:
         """Stage `updates`, and the KV that isn't stored yet. Returns the exact prefix that was."""
         memory, storage = self._memory, self._storage
 
         def admits(nbytes: int) -> bool:
-            return (storage is not None and nbytes <= storage.outbox.limit) or memory.admits(nbytes)
+            return (storage is not None and nbytes <= storage.writes.limit) or memory.admits(nbytes)
 
         prefix = memory.prefix(finished.sequence[: self._approximate], finished.salt, self._request)
         listings = cut(self._sequence.layout, finished, prefix[-1].end if prefix else 0, admits)
-        for item in chain[Update | Listing](updates, listings):
+        for item in chain[Update | IndexEntry](updates, listings):
             memory.stage(self._request, item, self._kept(prefix))
-            if storage and isinstance(item, Listing) and item.prompt_length is None:
+            if storage and isinstance(item, IndexEntry) and item.prompt_length is None:
                 self._staged.append(item)
         return prefix
 
-    def _kept(self, prefix: tuple[Match, ...]) -> list[Match]:
+    def _kept(self, prefix: tuple[SegmentMatch, ...]) -> list[SegmentMatch]:
         """The matches that should be evicted last."""
         return [*self._matches.others, *reversed(prefix)]
 
-    def _stage_for_store(self, storage: Storage, finished: Finished, prefix: tuple[Match, ...]) -> None:
+    def _stage_for_store(self, storage: Storage, finished: Finished, prefix: tuple[SegmentMatch, ...]) -> None:
         """The exact KV, the texts that are new, and those that were matched, which a tier may lack."""
         sources, end = list(prefix), prefix[-1].end if prefix else 0
         for piece in sorted((all_of(each.segment) for each in self._staged if each.exact), key=lambda each: each.start):
@@ -111,7 +111,7 @@ class Keeper:
                 sources.append(piece)
                 end = piece.end
         new = (each for each in self._staged if finished.is_new(each.segment.start))
-        runs = (match._segment for match in self._matches.others if match.kind == "run" and is_complete(match._segment))
+        runs = (match.segment for match in self._matches.others if match.kind == "run" and is_complete(match.segment))
         layout = self._sequence.layout
-        passages = [*new, *(Listing(segment, segment.tokens) for segment in runs)] if layout.movable else []
+        passages = [*new, *(IndexEntry(segment, segment.tokens) for segment in runs)] if layout.movable else []
         storage.stage(self._request, finished.salt, layout, finished.sequence[:end], sources, passages)

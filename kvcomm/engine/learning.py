@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from kvcomm.anchors.calibration import Calibration
-from kvcomm.anchors.knowledge import Knowledge, RouteState
-from kvcomm.anchors.ledger import Audited, Finding
-from kvcomm.anchors.observation import Observation, Route
-from kvcomm.anchors.regression import Moments, Regression
-from kvcomm.anchors.statefile import Reader, State, read_state, write_state
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.scope import salt_and_variant
+from kvcomm.reuse.calibration import Calibration
+from kvcomm.reuse.estimator import Audited, Finding
+from kvcomm.reuse.knowledge import Knowledge, RouteState
+from kvcomm.reuse.observation import Observation, Route
+from kvcomm.reuse.regression import Moments, Regression
+from kvcomm.reuse.statefile import Reader, State, read_state, write_state
 
 
 class RouteStats(Audited):

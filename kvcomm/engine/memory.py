@@ -7,14 +7,14 @@ from itertools import islice
 from typing import TypedDict, TypeVar
 from weakref import WeakValueDictionary
 
-from kvcomm.anchors.knowledge import Knowledge, Update
+from kvcomm.cache.index import IndexEntry, Matches, SegmentIndex, Visible, shares_run
+from kvcomm.cache.pool import Allocation, KVPool
+from kvcomm.cache.segment import Segment, SegmentMatch
 from kvcomm.engine.job import Job
 from kvcomm.engine.request import Request
 from kvcomm.errors import InvalidRequest
-from kvcomm.kv.catalog import Catalog, Listing, Matches, Visible, shares_run
-from kvcomm.kv.segment import Match, Segment
-from kvcomm.kv.spare import Loan, Spare
 from kvcomm.prompt.tokens import Prompt, Tokens
+from kvcomm.reuse.knowledge import Knowledge, Update
 
 _REQUEST_BYTES = 1024
 _JOBS_ON_A_SUBJECT = 2
@@ -49,11 +49,11 @@ class Memory:
     to the segments that it matched, and is not harmed if they are evicted.
     """
 
-    def __init__(self, limit: int, spare: Spare) -> None:
+    def __init__(self, limit: int, spare: KVPool) -> None:
         self.limit, self._spare = limit, spare
         self._lock = threading.Lock()
         self.changed = threading.Condition()  # notified when there are new jobs; never taken under the lock
-        self._catalog = Catalog()
+        self._catalog = SegmentIndex()
         self._knowledge = Knowledge()
         self._jobs: dict[Job, None] = {}  # oldest first; those with an owner wait for it to commit
         # Held weakly: an evicted request stays open, with nothing staged, for as long as its owner holds it.
@@ -95,7 +95,7 @@ class Memory:
             self.changed.notify_all()
 
     def match(
-        self, prompt: Prompt, salt: str, request: Request | str | None, fetched: Sequence[Listing] = ()
+        self, prompt: Prompt, salt: str, request: Request | str | None, fetched: Sequence[IndexEntry] = ()
     ) -> Matches:
         """What was `fetched` from a store is listed for this match alone, so that it serves even if it doesn't fit."""
         with self._lock:
@@ -110,7 +110,7 @@ class Memory:
             self._touch([*matches.others, *reversed(matches.prefix)])
             return matches
 
-    def adopt(self, listing: Listing) -> bool:
+    def adopt(self, listing: IndexEntry) -> bool:
         """Keep what was read from a store, if it fits. It was committed already, by whoever wrote it."""
         with self._lock:
             if fits := listing.segment.nbytes <= self._room():
@@ -119,7 +119,7 @@ class Memory:
                 self._trim()
             return fits
 
-    def find(self, tokens: Tokens, salt: str) -> tuple[tuple[Match, ...], tuple[Match, ...]]:
+    def find(self, tokens: Tokens, salt: str) -> tuple[tuple[SegmentMatch, ...], tuple[SegmentMatch, ...]]:
         """The committed prefix of `tokens`, and the runs in them. It counts as no use."""
         with self._lock:
             visible = self._visible_to(None)
@@ -146,7 +146,7 @@ class Memory:
             self._trim()
             return len(held)
 
-    def prefix(self, tokens: Tokens, salt: str, request: Request) -> tuple[Match, ...]:
+    def prefix(self, tokens: Tokens, salt: str, request: Request) -> tuple[SegmentMatch, ...]:
         with self._lock:
             return self._catalog.prefix(tokens, salt, self._visible_to(request))
 
@@ -168,7 +168,7 @@ class Memory:
                 self._drop(job)
             return job
 
-    def lend(self, room: int) -> Loan | None:
+    def lend(self, room: int) -> Allocation | None:
         """The spare buffer, if it is free and there is room to keep it."""
         if loan := self._spare.lend(room):
             with self._lock:
@@ -193,9 +193,9 @@ class Memory:
         with self._lock:
             self._dropped += 1
 
-    def stage(self, request: Request, item: Listing | Update | Job, keep: Iterable[Match] = ()) -> None:
+    def stage(self, request: Request, item: IndexEntry | Update | Job, keep: Iterable[SegmentMatch] = ()) -> None:
         """Add to a request's log, evicting to make room, the segments of `keep` last. What can't fit is dropped."""
-        entry = item.segment if isinstance(item, Listing) else item
+        entry = item.segment if isinstance(item, IndexEntry) else item
         with self._lock:
             if request._finished or (isinstance(entry, Job) and not self._wants(entry, request)):
                 return
@@ -207,7 +207,7 @@ class Memory:
             self._add(entry, entry.nbytes + sum(segment.nbytes for segment in held if segment not in self._entries))
             if isinstance(entry, Job):
                 self._jobs[entry] = None
-            if isinstance(item, Listing):
+            if isinstance(item, IndexEntry):
                 self._catalog.add(item)
                 self._supersede(item.segment)
             self._touch(keep)
@@ -310,10 +310,10 @@ class Memory:
             if self._owners.get(earlier) is self._owners.get(segment):
                 self._drop(earlier)
 
-    def _touch(self, matches: Iterable[Match]) -> None:
+    def _touch(self, matches: Iterable[SegmentMatch]) -> None:
         for match in matches:
-            if match._segment in self._entries:
-                self._entries.move_to_end(match._segment)
+            if match.segment in self._entries:
+                self._entries.move_to_end(match.segment)
 
     def _add(self, entry: _Entry, nbytes: int) -> None:
         self._entry_bytes += nbytes - self._entries.pop(entry, 0)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvcomm.engine.call import Order
+from kvcomm.backends.hf.draft import PrefillWorkspace
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.cache.index import Matches
+from kvcomm.cache.layout import KV
+from kvcomm.cache.pool import Allocation
+from kvcomm.engine.call import RequestParams
 from kvcomm.engine.learning import Learning
-from kvcomm.engine.schedule import Schedule, schedule
-from kvcomm.hf.draft import Draft
-from kvcomm.hf.executor import Executor
-from kvcomm.hf.sequence import Sequence
-from kvcomm.kv.catalog import Matches
-from kvcomm.kv.layout import KV
-from kvcomm.kv.spare import Loan
+from kvcomm.engine.schedule import PrefillPlan, schedule
 from kvcomm.policies.base import Context, Plan
 from kvcomm.steps import step
 
@@ -21,7 +21,7 @@ from kvcomm.steps import step
 @dataclass(frozen=True, eq=False)
 class Served:
     plan: Plan
-    schedule: Schedule
+    schedule: PrefillPlan
     sequence: Sequence
     logits: Tensor  # for the first token
     planner: "Planner | None" = None  # None: another engine prefilled it
@@ -31,10 +31,10 @@ class Served:
 class Planner:
     executor: Executor
     learning: Learning
-    order: Order
+    order: RequestParams
     matches: Matches
 
-    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | Loan | None = None) -> Served:
+    def serve(self, make_plan: Callable[[Context], Plan], room: int, buffer: KV | Allocation | None = None) -> Served:
         prompt, sequence = self.order.prompt, self.executor.open(room, self.order.variant, buffer)
         context = Context(
             tokens=prompt.tokens.copy(),
@@ -44,7 +44,7 @@ class Planner:
             _parts=prompt.parts,
             _salt=self.order.salt,
             _known=self.learning,
-            _draft=Draft(self.executor, sequence, prompt.tokens, self.matches.prefix),
+            _draft=PrefillWorkspace(self.executor, sequence, prompt.tokens, self.matches.prefix),
         )
         with step("plan"):
             plan = make_plan(context)

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.engine.call import Call, Order, Timing
+from kvcomm.backends.hf.capture import AttentionCapture
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.cache.index import IndexEntry
+from kvcomm.cache.segment import Segment
+from kvcomm.engine.call import Call, RequestParams, Timing
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.request import Request
-from kvcomm.engine.results import Report
 from kvcomm.engine.staging import segment_bytes
 from kvcomm.errors import ContextLengthExceeded, InvalidRequest, named_in_errors
-from kvcomm.hf.executor import Executor
-from kvcomm.hf.sequence import Sequence
-from kvcomm.hf.watching import Watch
-from kvcomm.kv.catalog import Listing
-from kvcomm.kv.segment import Segment
+from kvcomm.outputs import Report
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.template import Template
 from kvcomm.prompt.tokens import Prompt
@@ -46,7 +46,11 @@ _MOST_ROOM = 1024
 
 
 def preload_calls(
-    texts: Iterable[object], codec: ChatCodec, order_of: Callable[[Prompt], Order], memory: Memory, request: Request
+    texts: Iterable[object],
+    codec: ChatCodec,
+    order_of: Callable[[Prompt], RequestParams],
+    memory: Memory,
+    request: Request,
 ) -> list["PreloadCall"]:
     """Check all texts, and return a call for each. Those whose text the memory has already are `stored`."""
     calls: dict[str, PreloadCall] = {}
@@ -83,7 +87,7 @@ def _encode(codec: ChatCodec, text: str) -> Prompt:
 class PreloadCall(Call[Timing]):
     """The model is made to repeat the document. A token's salience is the most attention that it gets meanwhile."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: RequestParams) -> None:
         layout = order.variant.layout
         self._span = _document(order.prompt)
         self._room = min(len(self._span), _MOST_ROOM, order.variant.longest - len(order.prompt.tokens))
@@ -96,8 +100,8 @@ class PreloadCall(Call[Timing]):
     def look_up(self, memory: Memory, request: Request) -> None:
         """Find this document if it was preloaded already, alone or in a longer one."""
         for match in memory.match(self.order.prompt, self.order.salt, request).others:
-            if match._segment.salience is not None and match.start <= self._span.start and match.end >= self._span.stop:
-                self.stored = match._segment
+            if match.segment.salience is not None and match.start <= self._span.start and match.end >= self._span.stop:
+                self.stored = match.segment
 
     def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
         self._first_token()
@@ -106,19 +110,21 @@ class PreloadCall(Call[Timing]):
         for at in range(0, len(self.document), self._room):
             piece = self.document[at : at + self._room]
             positions = np.arange(start + len(piece))
-            paid = executor.probe_attention(sequence, piece, positions[start:], Watch(layers, len(piece), peak=True))
+            paid = executor.probe_attention(
+                sequence, piece, positions[start:], AttentionCapture(layers, len(piece), peak=True)
+            )
             self._salience = torch.maximum(self._salience, paid.amax(1)[:, self._span.start : self._span.stop])
         return False
 
-    def listings(self, sequence: Sequence, exact_tokens: int) -> Iterator[Listing]:
+    def listings(self, sequence: Sequence, exact_tokens: int) -> Iterator[IndexEntry]:
         """What came before the document is kept as a prefix for the next one."""
         layout, tokens, start, salt = sequence.layout, self.order.prompt.tokens, self._span.start, self.order.salt
         if length := max(0, start - exact_tokens):
             kv, nbytes = layout.copy(sequence.buffer, exact_tokens, length), segment_bytes(layout, length)
             opening = Segment(tokens[exact_tokens:start].copy(), exact_tokens, kv, nbytes, salt, _AGENT, "prompt")
-            yield Listing(opening, tokens, exact=True)
+            yield IndexEntry(opening, tokens, exact=True)
         kv = layout.copy(sequence.buffer, start, len(self._span))
-        yield Listing(Segment(self.document, start, kv, self.nbytes, salt, _AGENT, "prompt", self._salience), tokens)
+        yield IndexEntry(Segment(self.document, start, kv, self.nbytes, salt, _AGENT, "prompt", self._salience), tokens)
 
     def result(self, sequence: Sequence, report: Report, timing: Timing) -> Timing:
         return timing

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
-from kvcomm.anchors.knowledge import Update
+from kvcomm.cache.segment import Segment
 from kvcomm.engine.job import Job
 from kvcomm.errors import InvalidRequest
-from kvcomm.kv.segment import Segment
+from kvcomm.reuse.knowledge import Update
 
 
 class Request:

@@ -6,6 +6,9 @@ from typing import Any
 
 from loguru import logger
 
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.cache.arriving import Lost
+from kvcomm.cache.index import Fetched
 from kvcomm.engine.call import Call, Timing
 from kvcomm.engine.fetching import is_complete
 from kvcomm.engine.handover import resume
@@ -15,9 +18,6 @@ from kvcomm.engine.memory import Memory
 from kvcomm.engine.planning import Planner, Served
 from kvcomm.engine.request import Request
 from kvcomm.engine.storage import Storage
-from kvcomm.hf.executor import Executor
-from kvcomm.kv.arriving import Lost
-from kvcomm.kv.catalog import Fetched
 from kvcomm.policies.base import Plan
 from kvcomm.steps import step
 
@@ -61,7 +61,7 @@ class Running:
         except Lost:
             served = self._serve(Fetched([each for each in fetched.listings if is_complete(each.segment)]))
         assert served.planner
-        used = {match._segment for match in served.planner.matches.others}
+        used = {match.segment for match in served.planner.matches.others}
         for listing in fetched.listings:  # a prefix is staged after the reply, as if it had been computed
             if listing.segment in used and is_complete(listing.segment):
                 self._memory.adopt(listing)
@@ -72,12 +72,12 @@ class Running:
         with step("match"):
             matches = self._memory.match(order.prompt, order.salt, self._request, fetched.listings)
         planner = Planner(self._executor, Learning(self._memory), order, matches)
-        filled = fetched.buffer and any(match._segment is fetched.listings[0].segment for match in matches.prefix)
+        filled = fetched.buffer and any(match.segment is fetched.listings[0].segment for match in matches.prefix)
         served = planner.serve(order.policy.plan, room, fetched.buffer if filled else self._memory.lend(room))
         if not (served.schedule.report.reused_tokens and served.logits.isnan().any()):
             return served
         # A NaN spreads even through masked attention, so nothing in that buffer can be kept.
-        faulty = {reuse.match._segment for reuse in served.plan.reuse}
+        faulty = {reuse.match.segment for reuse in served.plan.reuse}
         self._memory.count_fault()
         self._memory.remove(faulty)
         if self._storage:

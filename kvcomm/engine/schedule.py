@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvcomm.engine.results import Report, Span, SpanKind
+from kvcomm.cache.assemble import Reuse
+from kvcomm.cache.index import Matches
 from kvcomm.errors import ConfigError
-from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.catalog import Matches
+from kvcomm.outputs import Report, Span, SpanKind
 from kvcomm.policies.base import Plan, Policy
 from kvcomm.prompt.tokens import PartKind, Prompt, Tokens
 
@@ -30,7 +30,7 @@ class _Label(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class PrefillPlan:
     stored: list[Reuse]  # the exact prefix, then the plan's matches
     computed: Tokens  # positions, ascending
     report: Report
@@ -41,7 +41,7 @@ class Schedule:
         return next((span.start for span in self.report.spans if span.kind == "reused"), None)
 
 
-def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> Schedule:
+def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> PrefillPlan:
     exact = _checked_exact_tokens(matches, policy, plan)
     labels: dict[_Label, int] = {}
     painted = np.empty(len(prompt.tokens), dtype=np.int64)
@@ -74,7 +74,7 @@ def schedule(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> Sc
     computed = np.flatnonzero(np.array([label.kind == "computed" for label in listed])[painted])
     reused = len(painted) - exact - len(computed)
     prefix = [match if match.end <= exact else replace(match, end=exact) for match in matches.prefix]
-    return Schedule(
+    return PrefillPlan(
         stored=[*(Reuse(match) for match in prefix if match.start < exact), *plan.reuse],
         computed=computed,
         report=Report(prompt.agent, policy.name, len(painted), exact, reused, len(computed), spans),
@@ -95,7 +95,7 @@ def _checked_exact_tokens(matches: Matches, policy: Policy, plan: Plan) -> int:
     exact = matches.exact_tokens if plan.exact_tokens is None else plan.exact_tokens
     if exact not in range(matches.exact_tokens + 1):
         raise ConfigError(f"the {policy.name} policy asks for {exact!r} exact tokens of {matches.exact_tokens} stored")
-    if exact < matches.exact_tokens and matches.prefix[0]._segment.snapshot:
+    if exact < matches.exact_tokens and matches.prefix[0].segment.snapshot:
         return 0  # a snapshot can't be cut
     return int(exact)
 

@@ -4,12 +4,12 @@ import time
 
 from loguru import logger
 
-from kvcomm.anchors.statefile import Reader, pack_state, unpack_state
+from kvcomm.backends.hf.variants import is_portable
+from kvcomm.cache.layout import KVLayout
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.errors import ConfigError
-from kvcomm.hf.variants import is_portable
-from kvcomm.kv.layout import KVLayout
+from kvcomm.reuse.statefile import Reader, pack_state, unpack_state
 from kvcomm.store.base import KVStore
 from kvcomm.store.encoding import as_bytes, as_tensor
 from kvcomm.store.tier import Tier

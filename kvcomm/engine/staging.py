@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from kvcomm.hf.caches import Snapshot
-from kvcomm.kv.catalog import Listing, Matches
-from kvcomm.kv.layout import KV, KVLayout
-from kvcomm.kv.segment import Fate, Segment
+from kvcomm.backends.hf.caches import Snapshot
+from kvcomm.cache.index import IndexEntry, Matches
+from kvcomm.cache.layout import KV, KVLayout
+from kvcomm.cache.segment import Segment, TokenProvenance
 from kvcomm.prompt.index import INDEX_BYTES_PER_TOKEN, SHORTEST_RUN
 from kvcomm.prompt.tokens import Prompt, Tokens
 
@@ -25,7 +25,7 @@ class Finished:
     sequence: Tokens  # the prompt, and as much of the reply as has KV
     buffer: KV
     first_approximate: int | None
-    fates: Tokens | None = None  # if it replied, and so may be continued: each token's `Fate`
+    fates: Tokens | None = None  # if it replied, and so may be continued: each token's `TokenProvenance`
     handed: bool = False  # another engine prefilled it, and knows what was new in the prompt
 
     def is_new(self, start: int) -> bool:
@@ -42,22 +42,22 @@ def segment_bytes(layout: KVLayout, tokens: int) -> int:
 
 def fates_of(length: int, matches: Matches, computed: Tokens) -> Tokens:
     """For a sequence of `length` tokens, in whose prompt the positions `computed` were."""
-    fates = np.full(length, Fate.OWN)
+    fates = np.full(length, TokenProvenance.OWN)
     for match in matches.others:
-        fates[match.start : match.end] = match._fates
-    fates[computed[fates[computed] == Fate.MOVED]] = Fate.REPAIRED
+        fates[match.start : match.end] = match.provenance
+    fates[computed[fates[computed] == TokenProvenance.MOVED]] = TokenProvenance.REPAIRED
     return fates
 
 
-def snapshots(prompt: Prompt, salt: str, taken: Mapping[int, Snapshot]) -> Iterator[Listing]:
+def snapshots(prompt: Prompt, salt: str, taken: Mapping[int, Snapshot]) -> Iterator[IndexEntry]:
     """The shortest comes last, and so is evicted last: more prompts begin with it."""
     for length in sorted(taken, reverse=True):
         tokens, snapshot = prompt.tokens[:length].copy(), taken[length]
         nbytes = snapshot.nbytes + tokens.nbytes
-        yield Listing(Segment(tokens, 0, KV([]), nbytes, salt, prompt.agent, "prompt", snapshot=snapshot), tokens)
+        yield IndexEntry(Segment(tokens, 0, KV([]), nbytes, salt, prompt.agent, "prompt", snapshot=snapshot), tokens)
 
 
-def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], bool]) -> Iterator[Listing]:
+def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], bool]) -> Iterator[IndexEntry]:
     """Copy out what is new after the `stored` tokens of exact prefix, one segment at a time, least valuable first.
 
     Exact KV is all kept, for later prefixes. Of approximate KV, text that was stored already isn't stored again,
@@ -76,7 +76,7 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
 
     if call.fates is not None and exact_end < length:
         for kept in segment(exact_end, length, call.fates[exact_end:]):
-            yield Listing(kept, call.sequence, prompt_length=prompt_length)
+            yield IndexEntry(kept, call.sequence, prompt_length=prompt_length)
 
     # Cutting at the matches' edges makes a copy of a text no longer than its base, so the base keeps being chosen.
     edges = {stored, exact_end, prompt_length, length}
@@ -89,4 +89,4 @@ def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], b
     for start, end in sorted(pieces, key=lambda piece: call.is_new(piece[0])):
         exact, slot = end <= exact_end, literals.get((start, end))
         if exact or (call.is_new(start) and (slot or end - start >= SHORTEST_RUN)):
-            yield from (Listing(kept, call.sequence, exact, slot) for kept in segment(start, end))
+            yield from (IndexEntry(kept, call.sequence, exact, slot) for kept in segment(start, end))

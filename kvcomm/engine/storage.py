@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from kvcomm.backends.hf.fingerprint import fingerprint, model_id
+from kvcomm.backends.hf.variants import Variants, is_portable
+from kvcomm.cache.index import Fetched, IndexEntry
+from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.segment import Segment, SegmentMatch
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call
 from kvcomm.engine.fetching import Fetch
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
-from kvcomm.engine.outbox import LONGEST_SILENCE, Outbox, Write
 from kvcomm.engine.request import Request
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.engine.shards import Shards
+from kvcomm.engine.write_back import LONGEST_SILENCE, Write, WriteBackQueue
 from kvcomm.errand import Errand
-from kvcomm.hf.fingerprint import fingerprint, model_id
-from kvcomm.hf.variants import Variants, is_portable
-from kvcomm.kv.catalog import Fetched, Listing
-from kvcomm.kv.layout import KVLayout
-from kvcomm.kv.segment import Match, Segment
 from kvcomm.policies.dense import Dense
 from kvcomm.prompt.tokens import Prompt, Tokens
 from kvcomm.store.base import KVStore
@@ -42,8 +42,8 @@ class Storage:
         self.store: KVStore = open_store(config.store, self._timeout) if self._owned else config.store
         self._stuck: set[Errand] = set()  # while there is one, no call waits for the store
         self.identify()
-        self.outbox = Outbox(max(memory.limit, _LEAST_OUTBOX), self._routine)
-        memory.on_finish = self.outbox.finish
+        self.writes = WriteBackQueue(max(memory.limit, _LEAST_OUTBOX), self._routine)
+        memory.on_finish = self.writes.finish
 
     def identify(self) -> None:
         """Take the model as it is now, register it, and add what others have learned for it."""
@@ -88,8 +88,8 @@ class Storage:
         scope: str,
         layout: KVLayout,
         exact: Tokens,
-        sources: Sequence[Match],
-        passages: Iterable[Listing],
+        sources: Sequence[SegmentMatch],
+        passages: Iterable[IndexEntry],
     ) -> None:
         """When `request` commits, write the sequence `exact`, whose KV `sources` have, and `passages`."""
         if not (space := self.space(scope)):
@@ -98,21 +98,21 @@ class Storage:
             each.segment: each.exact and each.segment.start + len(each.segment.tokens) <= len(exact)
             for each in passages
         }
-        segments = frozenset(texts).union(source._segment for source in sources)
+        segments = frozenset(texts).union(source.segment for source in sources)
         write = partial(self._write, Chain(space, exact.copy()), layout, sources, texts)
-        self.outbox.add(Write(write, segments, request))
+        self.writes.add(Write(write, segments, request))
 
     def stage_document(self, request: Request, layout: KVLayout, document: Segment) -> None:
-        self.stage(request, document.salt, layout, document.tokens[:0], [], [Listing(document, document.tokens)])
+        self.stage(request, document.salt, layout, document.tokens[:0], [], [IndexEntry(document, document.tokens)])
 
     def forget(self, segments: Iterable[Segment]) -> None:
         """For stored KV that has proved faulty."""
         keys = [segment.source for segment in segments if segment.source]
-        self.outbox.add(Write(lambda _: self.store.delete(keys)))
+        self.writes.add(Write(lambda _: self.store.delete(keys)))
 
     def close(self) -> None:
-        self.outbox.flush()
-        self.outbox.stop()
+        self.writes.flush()
+        self.writes.stop()
         if self._owned:
             self.store.close()
 
@@ -128,7 +128,7 @@ class Storage:
         self,
         chain: Chain,
         layout: KVLayout,
-        sources: Sequence[Match],
+        sources: Sequence[SegmentMatch],
         passages: dict[Segment, bool],
         pause: Callable[[], None],
     ) -> None:

@@ -6,8 +6,8 @@ from queue import SimpleQueue
 from typing import Self
 
 from kvcomm.engine.call import GenerateCall
-from kvcomm.engine.results import Reply
 from kvcomm.errors import Cancelled
+from kvcomm.outputs import Reply
 
 
 class Stream:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.cache.layout import free_memory
 from kvcomm.engine.backlog import Backlog
 from kvcomm.engine.call import Call
 from kvcomm.engine.memory import Memory
@@ -18,8 +20,6 @@ from kvcomm.engine.request import Request
 from kvcomm.engine.running import Running
 from kvcomm.engine.storage import Storage
 from kvcomm.errors import Cancelled, InvalidRequest
-from kvcomm.hf.executor import Executor
-from kvcomm.kv.layout import free_memory
 
 _PAUSE = 0.05  # seconds without a call, before work that was put off begins: a team's next call comes sooner
 _NOMINAL_BYTES = 1 << 16  # a token, where recurrent state is all there is: such calls can't all run at once either

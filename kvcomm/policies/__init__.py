@@ -1,6 +1,6 @@
 """The reuse methods, one to a file, and what it takes to write another."""
 
-from kvcomm.kv.assembly import Reuse
+from kvcomm.cache.assemble import Reuse
 from kvcomm.policies.anchor import Anchor
 from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.cacheblend import CacheBlend

@@ -8,13 +8,13 @@ from math import log2
 import torch
 from torch import Tensor
 
-from kvcomm.anchors.knowledge import AddAnchor, CountUse
-from kvcomm.anchors.observation import Observation, Signature, observe
-from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.layout import KV, KVHandle
-from kvcomm.kv.segment import Match
+from kvcomm.cache.assemble import Reuse
+from kvcomm.cache.layout import KV, KVHandle
+from kvcomm.cache.segment import SegmentMatch
 from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_count, check_share
+from kvcomm.reuse.knowledge import AddAnchor, CountUse
+from kvcomm.reuse.observation import Observation, Signature, observe
 
 _Weights = dict[Observation, float]
 
@@ -63,7 +63,7 @@ class Anchor(Policy):
             reuse=reuse, recompute=overhang, reason="no anchor has seen this text after its placeholder", _updates=uses
         )
 
-    def _gate(self, context: Context, run: Match) -> _Weights | str:
+    def _gate(self, context: Context, run: SegmentMatch) -> _Weights | str:
         """The anchors' weights, or why they can't be trusted."""
         pool = context._known.anchors(context._route(run))
         for anchor in pool if self.threshold else ():
@@ -86,14 +86,14 @@ class Anchor(Policy):
         shares = (weights / weights.sum()).tolist()
         return {anchor: share for anchor, share in zip(anchors, shares, strict=True) if share}
 
-    def _learn(self, context: Context, runs: list[Match], truth: KVHandle) -> Iterator[AddAnchor]:
+    def _learn(self, context: Context, runs: list[SegmentMatch], truth: KVHandle) -> Iterator[AddAnchor]:
         for run in runs:
             literal = _literal_after(context, run)
             anchor = observe(context._layout, truth, run, literal, context.tokens[literal].tobytes())
             yield AddAnchor(context._route(run), anchor, self.max_anchors, self.window)
 
 
-def _literal_after(context: Context, run: Match) -> range:
+def _literal_after(context: Context, run: SegmentMatch) -> range:
     """The template's text after the slot that `run` is the last run of. Empty if there is none."""
     for slot, literal in zip(context._parts, context._parts[1:], strict=False):
         if slot.start <= run.start < slot.end and slot.kind == "slot" and literal.kind == "literal":
@@ -102,7 +102,7 @@ def _literal_after(context: Context, run: Match) -> range:
     return range(0)
 
 
-def _corrected(context: Context, run: Match, weights: _Weights) -> Iterator[Reuse]:
+def _corrected(context: Context, run: SegmentMatch, weights: _Weights) -> Iterator[Reuse]:
     yield Reuse(run, partial(_add_changes, {anchor._change: weight for anchor, weight in weights.items()}))
     span = _literal_after(context, run)
     tokens = context.tokens[span].tobytes()

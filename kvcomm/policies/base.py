@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from kvcomm.anchors.knowledge import Recall, RouteState, Update
-from kvcomm.anchors.observation import Route
-from kvcomm.hf.draft import Draft
-from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.layout import KVHandle, KVLayout
-from kvcomm.kv.segment import Match, positions_of
+from kvcomm.backends.hf.draft import PrefillWorkspace
+from kvcomm.cache.assemble import Reuse
+from kvcomm.cache.layout import KVHandle, KVLayout
+from kvcomm.cache.segment import SegmentMatch, positions_of
 from kvcomm.prompt.tokens import Part, Tokens
+from kvcomm.reuse.knowledge import Recall, RouteState, Update
+from kvcomm.reuse.observation import Route
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,26 +23,26 @@ class Context:
     tokens: Tokens
     agent: str
     exact_tokens: int  # the length of the stored exact prefix
-    matches: tuple[Match, ...]  # stored KV for later tokens, in order; never for the last token
+    matches: tuple[SegmentMatch, ...]  # stored KV for later tokens, in order; never for the last token
 
     _parts: tuple[Part, ...] = field(repr=False)
     _salt: str = field(repr=False)
     _known: Recall = field(repr=False)
-    _draft: Draft = field(repr=False)
+    _draft: PrefillWorkspace = field(repr=False)
 
     @property
     def _layout(self) -> KVLayout:
         return self._draft.layout
 
     @property
-    def _texts(self) -> list[Match]:
+    def _texts(self) -> list[SegmentMatch]:
         """The matches without a template's literals, which cost little to compute and much to reuse."""
         return [match for match in self.matches if match.kind != "literal"]
 
-    def _route(self, match: Match) -> Route:
+    def _route(self, match: SegmentMatch) -> Route:
         return Route(match.producer, self.agent, match.kind if match.kind == "conversation" else match.slot, self._salt)
 
-    def _uncovered(self, matches: Iterable[Match]) -> Tokens:
+    def _uncovered(self, matches: Iterable[SegmentMatch]) -> Tokens:
         """The positions that are in neither `matches` nor the exact prefix."""
         return np.setdiff1d(np.arange(self.exact_tokens, len(self.tokens)), positions_of(matches), assume_unique=True)
 
@@ -51,9 +51,9 @@ class Context:
 class AuditOrder:
     """Asks that a call be compared with the dense model after its reply, and learned from."""
 
-    matches: Mapping[Match, Route]
+    matches: Mapping[SegmentMatch, Route]
     pools: frozenset[Route]  # those that the call's routes borrow their rates from
-    exposure: float  # that of the plan that is judged; see `Ledger`
+    exposure: float  # that of the plan that is judged; see `KLEstimator`
     tight: bool
     haste: float
     trial: "Callable[[Context], Plan] | None" = None  # for an exact call: the plan to judge in its place
@@ -70,7 +70,7 @@ class Plan:
     reuse: Sequence[Reuse] = ()
     recompute: Sequence[int] = ()  # positions to compute although `reuse` covers them
     reason: str = "the policy chose to compute it"  # reported for stored text that isn't taken
-    reasons: Mapping[Match, str] = field(default_factory=dict)  # the same, for single matches
+    reasons: Mapping[SegmentMatch, str] = field(default_factory=dict)  # the same, for single matches
 
     _updates: Sequence[Update] = ()  # staged if the call succeeds
     _learn: Callable[[KVHandle], Iterable[Update]] | None = None  # given the prompt's KV, if all of it is exact

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.segment import positions_of
+from kvcomm.cache.assemble import Reuse
+from kvcomm.cache.segment import positions_of
 from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_share
 from kvcomm.policies.selection import highest, share_of

@@ -9,14 +9,14 @@ from functools import cached_property, partial
 from math import inf
 from numbers import Real
 
-from kvcomm.anchors.knowledge import CountCall, RouteState, pooled_route
-from kvcomm.anchors.ledger import exposure
-from kvcomm.anchors.observation import Route
-from kvcomm.anchors.traffic import sketch
+from kvcomm.cache.segment import SegmentMatch, TokenProvenance
 from kvcomm.errors import ConfigError
-from kvcomm.kv.segment import Fate, Match
 from kvcomm.policies.base import AuditOrder, Context, Plan, Policy
 from kvcomm.policies.repair import repair
+from kvcomm.reuse.estimator import exposure
+from kvcomm.reuse.knowledge import CountCall, RouteState, pooled_route
+from kvcomm.reuse.observation import Route
+from kvcomm.reuse.traffic import sketch
 
 _LEAST_TOKENS, _LEAST_SHARE = 32, 0.04
 # Of the stored tokens. Below it, an exact call costs little more, and its KV serves as a prefix later.
@@ -41,7 +41,7 @@ class Learned(Policy):
             raise ConfigError(f"max_kl must be a finite number from 0 up, got {self.max_kl!r:.60}")
 
     def plan(self, context: Context) -> Plan:
-        routes: dict[Route, list[Match]] = defaultdict(list)
+        routes: dict[Route, list[SegmentMatch]] = defaultdict(list)
         for text in context._texts:
             routes[context._route(text)].append(text)
         worth = _WORTH_REUSING.get(context._layout.layers[0].keys.device.type, _WORTH_REUSING_ELSEWHERE)
@@ -85,7 +85,7 @@ class Learned(Policy):
 class _Option:
     """The texts to reuse, each with its route's state, and how many of their tokens to recompute."""
 
-    states: Mapping[Match, RouteState]
+    states: Mapping[SegmentMatch, RouteState]
     count: int = 0
 
     @cached_property
@@ -94,7 +94,7 @@ class _Option:
 
     @cached_property
     def repaired(self) -> int:
-        return sum(int((text._fates == Fate.REPAIRED).sum()) for text in self.states)
+        return sum(int((text.provenance == TokenProvenance.REPAIRED).sum()) for text in self.states)
 
     @property
     def spared(self) -> int:
@@ -113,7 +113,7 @@ class _Option:
         return replace(self, count=count)
 
 
-def _count(context: Context, routes: Mapping[Route, list[Match]]) -> list[CountCall]:
+def _count(context: Context, routes: Mapping[Route, list[SegmentMatch]]) -> list[CountCall]:
     """The call on each of its routes, and in the pools of those that have no audit yet."""
     opening, known = context.tokens[: context._parts[0].end], context._known
     calls: dict[Route, CountCall] = {}

@@ -8,16 +8,16 @@ from numbers import Integral
 import numpy as np
 import torch
 
-from kvcomm.anchors.calibration import Calibration
-from kvcomm.anchors.knowledge import Calibrate
+from kvcomm.backends.hf.capture import AttentionCapture
+from kvcomm.cache.assemble import Reuse
+from kvcomm.cache.segment import SegmentMatch, positions_of
 from kvcomm.errors import ConfigError
-from kvcomm.hf.watching import Watch
-from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.segment import Match, positions_of
 from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_count, check_share
 from kvcomm.policies.selection import highest, share_of
 from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.calibration import Calibration
+from kvcomm.reuse.knowledge import Calibrate
 
 _MOST_LAYERS = 10_000
 
@@ -59,7 +59,7 @@ class QCFuse(Policy):
         fresh = context._uncovered(texts)
         whole = np.concatenate([np.arange(context.exact_tokens), fresh])
         seen = np.sort(np.hstack([np.tile(whole, (depth, 1)), *(self._digest(text, depth) for text in texts)]))
-        watch = Watch(
+        watch = AttentionCapture(
             layers=critical or range(depth),
             queries=len(context.tokens) - texts[-1].end,
             sees=seen.__getitem__ if critical else None,
@@ -68,11 +68,11 @@ class QCFuse(Policy):
         updates = [] if critical else [Calibrate(context._salt, Calibration.of(paid, count))]
         return Plan(reuse=reuse, recompute=highest(stored, paid.mean(0), count), _updates=updates)
 
-    def _digest(self, text: Match, depth: int) -> Tokens:
+    def _digest(self, text: SegmentMatch, depth: int) -> Tokens:
         """The positions that stand for `text`, [layers, tokens]. One that wasn't preloaded is seen whole."""
-        if text._segment.salience is None:
+        if text.segment.salience is None:
             return np.tile(np.arange(text.start, text.end), (depth, 1))
-        salience = text._segment.salience[:, text._offset : text._offset + len(text)].clone()
+        salience = text.segment.salience[:, text.offset : text.offset + len(text)].clone()
         sinks = min(self.sinks, len(text))
         salience[:, :sinks] = torch.arange(sinks + 1, 1, -1)  # attention is at most 1
         positions: Tokens = salience.topk(share_of(len(text), self.digest_ratio)).indices.numpy() + text.start

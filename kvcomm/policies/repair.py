@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from kvcomm.anchors.knowledge import RouteState, pooled_route
-from kvcomm.anchors.regard import expected_attention, regard
-from kvcomm.anchors.regression import Corrector, Regression
-from kvcomm.hf.watching import Watch
-from kvcomm.kv.assembly import Reuse
-from kvcomm.kv.segment import Fate, Match, positions_of
+from kvcomm.backends.hf.capture import AttentionCapture
+from kvcomm.cache.assemble import Reuse
+from kvcomm.cache.segment import SegmentMatch, TokenProvenance, positions_of
 from kvcomm.policies.base import Context, Plan
 from kvcomm.policies.selection import highest
 from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.attention_prior import expected_attention, regard
+from kvcomm.reuse.knowledge import RouteState, pooled_route
+from kvcomm.reuse.regression import Corrector, Regression
 
 _TAIL = 16  # tokens at the prompt's end, which are always computed
 _QUERIES = 24  # of a probe, at most
@@ -26,7 +26,7 @@ _NEIGHBOURS = 4
 _COMPUTED_ERROR = 0.01  # of a moved token's, for one that an earlier turn of the conversation computed
 
 
-def repair(context: Context, states: Mapping[Match, RouteState], count: int) -> Plan:
+def repair(context: Context, states: Mapping[SegmentMatch, RouteState], count: int) -> Plan:
     """Reuse the texts of `states`, but for the prompt's tail and `count` tokens more."""
     texts, length = [text for text in context._texts if text in states], len(context.tokens)
     own = [states[text].regression for text in texts]
@@ -37,7 +37,7 @@ def repair(context: Context, states: Mapping[Match, RouteState], count: int) -> 
     stored = positions_of(texts)
     before_tail = int(np.searchsorted(stored, length - _TAIL))
     fresh = np.union1d(context._uncovered(texts), stored[before_tail:])
-    moved = torch.from_numpy(np.concatenate([text._fates for text in texts]) == Fate.MOVED)
+    moved = torch.from_numpy(np.concatenate([text.provenance for text in texts]) == TokenProvenance.MOVED)
     errors = _errors(texts, correctors, len(context._layout.layers)) * torch.where(moved, 1, _COMPUTED_ERROR)
     if count >= _PROBE_PAYS * (len(fresh) + _PASS_TOKENS):
         attention = _probed_attention(context, reuse, fresh)[:, stored]
@@ -61,14 +61,14 @@ def repair(context: Context, states: Mapping[Match, RouteState], count: int) -> 
     )
 
 
-def _corrector(context: Context, text: Match, own: Regression | None) -> Corrector | None:
+def _corrector(context: Context, text: SegmentMatch, own: Regression | None) -> Corrector | None:
     if text.kind == "conversation":  # it was corrected when it came in
         return None
     regression = own or context._known.state(pooled_route(text)).regression
     return Corrector(regression, len(text), 1 if own else _BORROWED) if regression else None
 
 
-def _errors(texts: list[Match], correctors: list[Corrector | None], layers: int) -> Tensor:
+def _errors(texts: list[SegmentMatch], correctors: list[Corrector | None], layers: int) -> Tensor:
     """Each stored token's squared error, up to a factor: [layers, tokens].
 
     What a correction leaves is in proportion to what it changed. Without one, a text's first tokens are worst.
@@ -83,4 +83,4 @@ def _errors(texts: list[Match], correctors: list[Corrector | None], layers: int)
 def _probed_attention(context: Context, reuse: list[Reuse], fresh: Tokens) -> Tensor:
     """What the prompt's last tokens pay each token, [layers, tokens]."""
     last = int((fresh >= len(context.tokens) - _QUERIES).sum())
-    return context._draft.attention(reuse, fresh, Watch(range(len(context._layout.layers)), last)).mean(1)
+    return context._draft.attention(reuse, fresh, AttentionCapture(range(len(context._layout.layers)), last)).mean(1)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvcomm.kv.assembly import Reuse
+from kvcomm.cache.assemble import Reuse
 from kvcomm.policies.base import Context, Plan, Policy
 
 

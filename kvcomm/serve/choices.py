@@ -6,7 +6,7 @@ from uuid import uuid4
 from tokenizers import Tokenizer
 
 from kvcomm.engine.call import GenerateCall
-from kvcomm.engine.results import Reply
+from kvcomm.outputs import Reply
 from kvcomm.serve.logprobs import describe
 from kvcomm.serve.tool_calls import ToolReader
 

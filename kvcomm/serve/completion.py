@@ -9,7 +9,7 @@ from uuid import uuid4
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from kvcomm.engine.results import Reply
+from kvcomm.outputs import Reply
 from kvcomm.serve.attended import Attended, event
 from kvcomm.serve.choices import Choice, Json
 from kvcomm.serve.metrics import Metrics

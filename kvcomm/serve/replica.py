@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from starlette.types import Message
 
+from kvcomm.backends.hf.loading import silence_transformers
 from kvcomm.chat import LLMChat
-from kvcomm.hf.loading import silence_transformers
 from kvcomm.serve.app import create_app
 from kvcomm.serve.listening import log_to_stderr
 from kvcomm.serve.settings import Blueprint

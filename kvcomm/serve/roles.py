@@ -89,7 +89,7 @@ class Prefillers:
             return False
         if storage:  # earlier replies, which this prompt may hold
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.to_thread(storage.outbox.flush, routine=False), _FLUSHING)
+                await asyncio.wait_for(asyncio.to_thread(storage.writes.flush, routine=False), _FLUSHING)
         early = [asyncio.to_thread(transfer.expect, call)] if self._service.calls <= _FEW_CALLS else []
         try:
             side, *_ = await asyncio.gather(self._ask(sides, call, body, caller, req_id), *early)

@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from kvcomm.hf.sampling import Steering
+from kvcomm.backends.hf.sampling import Steering
 
 MOST_MESSAGES = 4096
 Salt = Annotated[str, Field(max_length=1024)]

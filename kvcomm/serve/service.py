@@ -9,12 +9,12 @@ from uuid import uuid4
 
 from loguru import logger
 
+from kvcomm.backends.hf.sampling import Sampling
 from kvcomm.chat import LLMChat
 from kvcomm.config import fold_keys
-from kvcomm.engine.call import Order
+from kvcomm.engine.call import RequestParams
 from kvcomm.engine.request import Request
 from kvcomm.errors import ConfigError
-from kvcomm.hf.sampling import Sampling
 from kvcomm.policies.base import Policy
 from kvcomm.policies.registry import read_policy, resolve_policy, spec_of
 from kvcomm.serve.access import salt_of
@@ -78,7 +78,7 @@ class Service:
         with self.placed(body.n), self._joined((caller.tenant, name)) if name else nullcontext() as request:
             yield request
 
-    def order(self, body: ChatBody, caller: Caller, request: Request | None) -> Order:
+    def order(self, body: ChatBody, caller: Caller, request: Request | None) -> RequestParams:
         if body.offered_tools and not self._syntax:
             raise Refusal(
                 "this model's chat template has no tool calls that kvcomm can read",

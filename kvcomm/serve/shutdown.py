@@ -12,4 +12,4 @@ def wind_down(engine: KVCOMMEngine, patience: float, state: Path | None = None) 
         if state:
             engine._save(state)
         if engine._storage:
-            engine._storage.outbox.flush()
+            engine._storage.writes.flush()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcomm.kv.layout import KV, KVLayout, LayerKV, LayerLayout, copy_quietly, uninitialised
-from kvcomm.kv.segment import Match
+from kvcomm.cache.layout import KV, KVLayout, LayerKV, LayerLayout, copy_quietly, uninitialised
+from kvcomm.cache.segment import SegmentMatch
 
 _SLAB_TOKENS, _SLAB_BYTES = 1024, 2 << 20
 
@@ -43,14 +43,14 @@ def slabs(layout: KVLayout, name: str, start: int, end: int) -> list[Block]:
     ]
 
 
-def pack(layout: KVLayout, block: Block, sources: Iterable[Match]) -> Tensor:
+def pack(layout: KVLayout, block: Block, sources: Iterable[SegmentMatch]) -> Tensor:
     """The block's bytes, from `sources`, which cover its positions between them."""
     value = uninitialised(block.offsets(layout)[-1], torch.device("cpu"), torch.uint8)
     needed = [source for source in sources if block.overlaps(source.start, source.end)]
     for layer, views in _views(layout, block, value):
         for source in needed:
             start, end = max(source.start, block.start), min(source.end, block.end)
-            kv = source._segment.kv.read(layer, source._offset + start - source.start, end - start)
+            kv = source.segment.kv.read(layer, source.offset + start - source.start, end - start)
             for view, tensor in zip(views, kv, strict=True):
                 copy_quietly(view.narrow(2, start - block.start, end - start), tensor)
     return value

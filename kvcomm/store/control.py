@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
+from kvcomm.backends.hf.loading import ModelSource
+from kvcomm.backends.hf.tools import tool_schemas
 from kvcomm.errors import InvalidRequest, ModelError, Unavailable
-from kvcomm.hf.loading import ModelSource
-from kvcomm.hf.tools import tool_schemas
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.store.base import KVStore, TierStats

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128
 
-from kvcomm.kv.layout import uninitialised
+from kvcomm.cache.layout import uninitialised
 
 VERSION = 1
 LENGTH_BYTES = 8  # they hold the length of the header, which follows them

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from kvcomm.cache.layout import KVLayout
 from kvcomm.errors import InvalidRequest, Unavailable
-from kvcomm.kv.layout import KVLayout
 from kvcomm.store.base import KVStore
 from kvcomm.store.encoding import as_bytes, as_tensor
 from kvcomm.store.keys import CHUNK_TOKENS

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 from torch import Tensor
 
-from kvcomm.kv.catalog import MIN_RUN
+from kvcomm.cache.index import MIN_RUN
 from kvcomm.prompt.index import Hit, RunIndex
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.store.base import Keys, KVStore

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import compress
 from uuid import uuid4
 
-from kvcomm.kv.layout import KVLayout
-from kvcomm.kv.segment import Match, Segment, all_of
+from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.segment import Segment, SegmentMatch, all_of
 from kvcomm.store.base import Keys
 from kvcomm.store.blocks import Block, pack, slabs
 from kvcomm.store.keys import SHORTEST_PASSAGE, Space
@@ -27,7 +27,7 @@ class Writer:
     layout: KVLayout
     pause: Callable[[], None]  # is called before each piece of work
 
-    def write_prefix(self, chain: Chain, sources: Sequence[Match]) -> None:
+    def write_prefix(self, chain: Chain, sources: Sequence[SegmentMatch]) -> None:
         keys = [block.key for block in chain.blocks]
         missing = [block for block, there in zip(chain.blocks, self.tier._has(keys), strict=True) if not there]
         self._write_blocks(missing, sources, keys)
@@ -69,7 +69,7 @@ class Writer:
         self.tier._delete([] if chain else passage.parts)
         return None
 
-    def _write_blocks(self, blocks: Sequence[Block], sources: Sequence[Match], sequence: Keys) -> None:
+    def _write_blocks(self, blocks: Sequence[Block], sources: Sequence[SegmentMatch], sequence: Keys) -> None:
         """It ends at the first that is refused. `sequence` has the keys in whose order they are of use."""
         step = max(1, _BATCH_BYTES // blocks[0].offsets(self.layout)[-1]) if blocks else 1
         for at in range(0, len(blocks), step):

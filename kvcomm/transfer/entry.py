@@ -11,8 +11,8 @@ import torch
 from pydantic import BaseModel, NonNegativeInt
 from torch import Tensor
 
+from kvcomm.cache.layout import copy_quietly, uninitialised
 from kvcomm.errors import InvalidRequest
-from kvcomm.kv.layout import copy_quietly, uninitialised
 from kvcomm.prompt.tokens import Tokens, common_length
 from kvcomm.store.encoding import BY_NAME, DTYPES
 from kvcomm.transfer.pipe import Parcel

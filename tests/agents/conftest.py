@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from kvcomm.hf.loading import ModelSource
+from kvcomm.backends.hf.loading import ModelSource
 from kvcomm_agents.sandbox import Sandbox
 from tests.programs import program
 

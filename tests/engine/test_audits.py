@@ -139,7 +139,7 @@ def test_an_audit_that_the_budget_cannot_hold_is_counted_as_dropped(make_llm):
 def test_an_audit_is_charged_for_the_evicted_kv_that_it_keeps_alive(llm):
     llm.prefill(chat(1, PASSAGE), request="open")
     memory, before = llm.engine._memory, llm.engine.stats()
-    memory.remove({each._segment for each in memory.match(llm._codec.encode_chat(chat(2, PASSAGE)), "", None).others})
+    memory.remove({each.segment for each in memory.match(llm._codec.encode_chat(chat(2, PASSAGE)), "", None).others})
     after = llm.engine.stats()
     assert (after["bytes"], after["segments"]) == (before["bytes"], before["segments"] - 1)
     llm.engine.finalize_request("open")

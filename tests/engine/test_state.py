@@ -7,8 +7,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kvcomm import ConfigError
+from kvcomm.backends.hf.fingerprint import fingerprints_v1
 from kvcomm.engine.scope import scope
-from kvcomm.hf.fingerprint import fingerprints_v1
 from kvcomm.policies import Anchor, Learned
 from tests.support import SAMPLES, error, sample_model, team_request, tiny_model, train
 

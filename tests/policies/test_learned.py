@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kvcomm import ConfigError, Template
-from kvcomm.anchors.regression import Moments
 from kvcomm.policies import Learned
+from kvcomm.reuse.regression import Moments
 from tests.support import (
     READER,
     WORDS,

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from kvcomm import ConfigError
-from kvcomm.hf.compat import cache_argument
+from kvcomm.backends.hf.compat import cache_argument
 from kvcomm.policies import CacheBlend, Epic, QCFuse
 from tests.support import chat, positions, stock_pass, text, tiny_model
 

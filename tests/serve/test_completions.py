@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import ByteFallback, Fuse, Replace, Sequence, Strip
 from tokenizers.models import BPE
 
-from kvcomm.hf.sampling import Scored
+from kvcomm.backends.hf.sampling import Scored
 from kvcomm.serve.logprobs import describe
 from tests.support import chat, stock_ids, stock_logits, stock_tokens, text, tokenizer
 

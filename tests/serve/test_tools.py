@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from kvcomm.hf.sampling import Sampler
+from kvcomm.backends.hf.sampling import Sampler
 from tests.support import tokenizer
 
 CALLS = "{% for each in message.tool_calls %}{% set call = each.function %}"

@@ -164,7 +164,7 @@ def test_a_disk_that_hangs_is_waited_for_once(worker, monkeypatch):
 
 def test_abandoned_requests_cannot_fill_the_queue_of_writes(worker):
     llm = worker(MemoryStore())
-    outbox = llm.engine._storage.outbox
+    outbox = llm.engine._storage.writes
     outbox.limit = 500_000
     for number in range(8):
         llm.prefill(chat(number, text(number, 150)), request=f"abandoned {number}")

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from kvcomm import LLMChat
+from kvcomm.backends.hf.divergence import KL_TOKENS
 from kvcomm.engine.request import Request
-from kvcomm.hf.divergence import KL_TOKENS
 from kvcomm.policies import Policy
 from kvcomm_agents.bench.cases import Case
 from kvcomm_agents.bench.reference import References

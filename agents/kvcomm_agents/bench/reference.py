@@ -10,12 +10,12 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from kvcomm.hf.caches import DynamicCache
-from kvcomm.hf.compat import cache_argument
-from kvcomm.hf.configs import context_length, rope_switch
-from kvcomm.hf.divergence import KL_TOKENS
-from kvcomm.hf.forward import input_device
-from kvcomm.hf.sampling import Sampler, Sampling
+from kvcomm.backends.hf.caches import DynamicCache
+from kvcomm.backends.hf.compat import cache_argument
+from kvcomm.backends.hf.configs import context_length, rope_switch
+from kvcomm.backends.hf.divergence import KL_TOKENS
+from kvcomm.backends.hf.forward import input_device
+from kvcomm.backends.hf.sampling import Sampler, Sampling
 from kvcomm.prompt.tokens import Tokens, common_length
 
 _MATCHED, _GUESSED = 3, 15  # tokens

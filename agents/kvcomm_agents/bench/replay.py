@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kvcomm import LLMChat
-from kvcomm.hf.divergence import KL_TOKENS
+from kvcomm.backends.hf.divergence import KL_TOKENS
 from kvcomm.policies import Policy
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm_agents.bench.reference import Reference, References

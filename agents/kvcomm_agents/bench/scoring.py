@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kvcomm import LLMChat
+from kvcomm.backends.hf.divergence import KL_TOKENS, kl_divergence
+from kvcomm.backends.hf.executor import Executor
+from kvcomm.backends.hf.sampling import Sampler, Sampling
+from kvcomm.backends.hf.sequence import Sequence
 from kvcomm.chat import CallOptions
 from kvcomm.engine.call import GenerateCall, ReplayCall
-from kvcomm.engine.results import Reply
-from kvcomm.hf.divergence import KL_TOKENS, kl_divergence
-from kvcomm.hf.executor import Executor
-from kvcomm.hf.sampling import Sampler, Sampling
-from kvcomm.hf.sequence import Sequence
+from kvcomm.outputs import Reply
 from kvcomm.prompt.messages import Messages
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Tokens

@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from kvcomm import ConfigError, LLMChat
+from kvcomm.backends.hf.divergence import KL_TOKENS
 from kvcomm.chat import CallOptions
-from kvcomm.engine.results import Prefill, Reply
-from kvcomm.hf.divergence import KL_TOKENS
+from kvcomm.outputs import Prefill, Reply
 from kvcomm.policies import Anchor, Context, Learned, Plan, Policy, Prefix
 from kvcomm.steps import Step, recording
 from kvcomm_agents.bench.reference import Reference

@@ -5,7 +5,7 @@ from time import perf_counter
 import torch
 
 from kvcomm import LLMChat, ModelError
-from kvcomm.hf.forward import input_device
+from kvcomm.backends.hf.forward import input_device
 from kvcomm.prompt.messages import Messages
 from kvcomm_agents.bench.reference import Reference
 

@@ -13,11 +13,11 @@ from time import perf_counter, time
 from typing import Any
 
 from kvcomm import KVCommError, LLMChat, Template
+from kvcomm.backends.hf.loading import resolve_placement
+from kvcomm.backends.hf.random_model import RandomSource
 from kvcomm.engine.call import PrefillCall
 from kvcomm.engine.handover import HandOverCall
-from kvcomm.engine.results import Reply
-from kvcomm.hf.loading import resolve_placement
-from kvcomm.hf.random_model import RandomSource
+from kvcomm.outputs import Reply
 from kvcomm.policies import QCFuse
 from kvcomm.store import DiskStore, open_store, resolve_keys
 from kvcomm_agents.bench.machine import machine

@@ -157,7 +157,7 @@ def _count_keys(store: "KVStore") -> int:
 
 
 def _control(store: "KVStore") -> "CacheControl":
-    from kvcomm.hf.loading import silence_transformers
+    from kvcomm.backends.hf.loading import silence_transformers
     from kvcomm.store import CacheControl
 
     silence_transformers()

@@ -17,7 +17,7 @@ def check(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Whether and how a model's KV can be moved, what it costs for each token, and which policies apply."""
-    from kvcomm.hf.loading import ModelSource, resolve_placement, silence_transformers
+    from kvcomm.backends.hf.loading import ModelSource, resolve_placement, silence_transformers
     from kvcomm_agents.findings import describe
     from kvcomm_agents.findings_report import show_findings
 

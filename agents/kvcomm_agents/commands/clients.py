@@ -59,8 +59,8 @@ def clients(
         )
     servers = [url.rstrip("/")] if url else list(read_policies(policy or ["prefix,learned"], {}))
 
-    from kvcomm.hf.configs import context_length
-    from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm.backends.hf.configs import context_length
+    from kvcomm.backends.hf.loading import ModelSource, silence_transformers
     from kvcomm.locations import redacted
     from kvcomm.prompt.codec import ChatCodec
     from kvcomm_agents.bench.clients import Clients

@@ -16,7 +16,7 @@ from kvcomm_agents.terminal import CallTotals, milliseconds, note, show, show_au
 if TYPE_CHECKING:
     from kvcomm import LLMChat
     from kvcomm.engine.request import Request
-    from kvcomm.engine.results import Reply
+    from kvcomm.outputs import Reply
 
 
 class _Recording(Settings):
@@ -38,7 +38,7 @@ class _Sample(Settings):
 def demo(model: options.Model = None) -> None:
     """Watch a team read a one-page report under prefix caching, and then with shared KV."""
     from kvcomm import LLMChat
-    from kvcomm.hf.loading import silence_transformers
+    from kvcomm.backends.hf.loading import silence_transformers
     from kvcomm_agents.teams.speaking import Speaker
 
     team, sample = Team.find("review"), _Sample.from_yaml(Path(__file__).parents[1] / "demo.yaml")

@@ -127,7 +127,7 @@ def open_chat(
     model: str, revision: str | None, dtype: str | None, device_map: str | None, trust_remote_code: bool, **chat: Any
 ) -> "LLMChat":
     from kvcomm import LLMChat
-    from kvcomm.hf.loading import silence_transformers
+    from kvcomm.backends.hf.loading import silence_transformers
 
     silence_transformers()
     return LLMChat(

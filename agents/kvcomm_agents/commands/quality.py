@@ -41,7 +41,7 @@ def quality(
     if plot:
         options.check_plot(plot)
 
-    from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm.backends.hf.loading import ModelSource, silence_transformers
     from kvcomm_agents.bench.machine import machine
     from kvcomm_agents.bench.quality import QualityBench
     from kvcomm_agents.bench.quality_report import show_summaries, summarise

@@ -52,7 +52,7 @@ def run(
     chosen = chosen_policy(team.policy, policy, flags)
     options.check_state(state)
 
-    from kvcomm.hf.loading import ModelSource, silence_transformers
+    from kvcomm.backends.hf.loading import ModelSource, silence_transformers
     from kvcomm_agents.teams.lengths import check_lengths
 
     silence_transformers()

@@ -142,7 +142,7 @@ def _on_ray(blueprint: Blueprint, cluster: ClusterConfig, replicas: int | None, 
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
 
-    from kvcomm.hf.loading import ModelSource
+    from kvcomm.backends.hf.loading import ModelSource
     from kvcomm.serve.cluster import deployed
     from kvcomm.serve.gateway import create_gateway
 

@@ -61,9 +61,9 @@ def speed(
         options.check_plot(plot)
 
     from kvcomm import LLMChat
-    from kvcomm.hf.configs import context_length
-    from kvcomm.hf.loading import ModelSource, resolve_placement, silence_transformers
-    from kvcomm.hf.random_model import RandomSource
+    from kvcomm.backends.hf.configs import context_length
+    from kvcomm.backends.hf.loading import ModelSource, resolve_placement, silence_transformers
+    from kvcomm.backends.hf.random_model import RandomSource
     from kvcomm.prompt.codec import ChatCodec
     from kvcomm_agents.bench.prose import read_prose
     from kvcomm_agents.bench.speed import Extras, SpeedBench, seed_requests

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import pydantic
 
 if TYPE_CHECKING:
-    from kvcomm.engine.results import Reply
+    from kvcomm.outputs import Reply
 
 FORMAT_VERSION = 1
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from kvcomm.backends.hf.configs import context_length
+from kvcomm.backends.hf.loading import ModelSource
 from kvcomm.errors import named_in_errors
-from kvcomm.hf.configs import context_length
-from kvcomm.hf.loading import ModelSource
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm_agents.teams.team import Team
 

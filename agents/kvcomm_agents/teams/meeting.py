@@ -15,7 +15,7 @@ from kvcomm_agents.teams.tools import TOOLS
 if TYPE_CHECKING:
     from kvcomm import LLMChat
     from kvcomm.engine.request import Request
-    from kvcomm.engine.results import Reply
+    from kvcomm.outputs import Reply
 
 Speak = Callable[[Agent, list[dict[str, str]], "Request"], Callable[[], "Reply"]]
 """Starts an agent's call, and returns what waits for its reply. Dropping that cancels the call."""

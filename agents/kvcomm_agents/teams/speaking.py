@@ -8,8 +8,8 @@ from functools import partial
 
 from kvcomm import LLMChat
 from kvcomm.engine.request import Request
-from kvcomm.engine.results import Reply
 from kvcomm.engine.stream import Stream
+from kvcomm.outputs import Reply
 from kvcomm.policies import Policy
 from kvcomm_agents.teams.agent import Agent
 from kvcomm_agents.terminal import show

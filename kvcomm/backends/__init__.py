@@ -1,0 +1,1 @@
+"""What runs a model: the interface, and its implementation on transformers."""

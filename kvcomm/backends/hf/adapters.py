@@ -1,0 +1,130 @@
+"""PEFT adapters: which ones a call runs with, and what tells them apart. PEFT itself is never imported."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomm.backends.hf.views import separate_view
+from kvcomm.backends.hf.weights import tensor_digest, weights
+from kvcomm.errors import InvalidRequest, ModelError
+
+BASE = "__base__"  # PEFT's name for no adapter
+AdapterChoice = str | Sequence[str]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a `PeftModel`. The adapters are in its layers."""
+    if not hasattr(type(model), "get_base_model"):
+        return model
+    _check_kinds(model.peft_config, model.active_adapters)
+    return model.get_base_model()
+
+
+def adapter_parameters(model: Any) -> set[int]:
+    """The ids of all adapters' weights."""
+    names = tuple(getattr(model, "peft_config", ()))
+    return {id(weight) for layer in _layers(model) for weight in _parameters(layer, names)}
+
+
+@dataclass(frozen=True, eq=False)
+class Adapters:
+    """Those of one call, on a model that has some."""
+
+    model: Any
+    layers: list[Any]  # that hold any adapter
+    names: tuple[str, ...]  # none: the base model
+    merged: tuple[str, ...]  # these are in the weights, whether or not they are active
+
+    @classmethod
+    def choose(cls, model: Any, choice: AdapterChoice | None) -> "Adapters | None":
+        """Those of `choice`, or else those that are active now. None if the model has no adapters."""
+        configs = getattr(model, "peft_config", None) or {}
+        chosen = None if choice is None else _checked_names(choice, configs)
+        if not configs or not (layers := _layers(model)):
+            return None
+        active = {each: None for layer in layers if not layer.disable_adapters for each in layer.active_adapters}
+        merged = {each: None for layer in layers for each in getattr(layer, "merged_adapters", ())}
+        names = tuple(name for name in active if name in configs) if chosen is None else chosen
+        if merged and not (names and set(names) in (set(active), set(merged))):
+            raise InvalidRequest(
+                f"{', '.join(map(repr, merged))} is merged into the weights, so only it can run; call unmerge_adapter()"
+            )
+        _check_kinds(configs, names)
+        return cls(model, layers, names, tuple(merged))
+
+    def signature(self) -> object:
+        """Cheap enough for every call. It changes when an adapter is replaced, trained, rescaled or merged."""
+        held = [weight for weight in self._weights() if not weight.is_meta]
+        with torch.no_grad():  # a hot swap changes nothing but the values
+            norms = torch._foreach_norm(held, 2, dtype=torch.float32) if held else []
+            sizes = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if held else []
+        versions = [(id(weight), weight.is_inference() or weight._version) for weight in held]
+        parts = [(id(each), each) for each in (*self.layers, *self._configs())]  # held, so that no id is used again
+        return parts, versions, repr(sizes), self._scales(), self.merged
+
+    def tag(self) -> str:
+        """The names, and a hash of what they do, which is the same in every process. Empty for the base model."""
+        if not self.names:
+            return ""
+        own = set(map(id, self._weights()))
+        digests = [(name, tensor_digest(value)) for name, value in weights(self.model, lambda each: id(each) in own)]
+        digest = hashlib.sha256(repr((digests, self._scales())).encode()).hexdigest()
+        return f"{'+'.join(self._in_effect)}@{digest[:24]}"
+
+    def view(self) -> Any:
+        """The model with these adapters active, whichever the caller activates later."""
+        viewed = separate_view(self.model)
+        for layer in _layers(viewed):
+            # What `set_adapter` sets. Calling it would also change which of the shared weights get gradients.
+            layer._active_adapter = [name for name in self.names if list(_parameters(layer, (name,)))]
+            layer._disable_adapters = not self.names
+        return viewed
+
+    @property
+    def _in_effect(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.names + self.merged))
+
+    def _configs(self) -> list[Any]:
+        return [self.model.peft_config.get(name) for name in self._in_effect]
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for layer in self.layers for weight in _parameters(layer, self._in_effect)]
+
+    def _scales(self) -> list[float]:
+        scalings = (scaling for layer in self.layers if isinstance(scaling := vars(layer).get("scaling"), dict))
+        return [float(scaling[name]) for scaling in scalings for name in self._in_effect if name in scaling]
+
+
+def _checked_names(choice: object, configs: dict[str, Any]) -> tuple[str, ...]:
+    names = [choice] if isinstance(choice, str) else choice
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InvalidRequest(f"adapter must be a name or a list of names, got {choice!r:.60}")
+    for name in names:
+        if name not in (BASE, *configs):
+            known = f"it has {', '.join(map(repr, configs))}" if configs else "it has none"
+            raise InvalidRequest(f"the model has no adapter {name!r:.60}; {known}")
+    return tuple(name for name in dict.fromkeys(names) if name != BASE)
+
+
+def _check_kinds(configs: dict[str, Any], names: Any) -> None:
+    for name, config in ((name, configs[name]) for name in names if name in configs):
+        whole_prompt = config.is_prompt_learning or config.is_adaption_prompt or config.peft_type in ("XLORA", "POLY")
+        if whole_prompt or getattr(config, "alora_invocation_tokens", None):
+            raise ModelError(
+                f"the adapter {name!r} does more than change weights; kvcomm takes LoRA, DoRA, IA3 and the like"
+            )
+
+
+def _layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
+
+
+def _parameters(layer: Any, names: tuple[str, ...]) -> Iterator[Tensor]:
+    for held in (attrgetter(attribute)(layer) for attribute in layer.adapter_layer_names):
+        for own in (held[name] for name in names if name in held):
+            yield from [own] if isinstance(own, Tensor) else own.parameters()

@@ -1,0 +1,190 @@
+"""Finding what can be done with a model's KV by running it, so that nothing is assumed from its name."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from kvcomm.backends.hf.caches import BufferCache, Snapshot
+from kvcomm.backends.hf.compat import cache_layers
+from kvcomm.backends.hf.forward import Forward
+from kvcomm.backends.hf.rotations import fit_layout, relative_error
+from kvcomm.cache.layout import KVLayout, LayerKV, free_memory
+from kvcomm.errors import ModelError, first_line
+from kvcomm.prompt.tokens import Tokens
+
+_TOKENS, _OFFSET = 16, 1000
+_STORED, _STEPS = 6, 3  # the first tokens count as stored, and the last are decoded one by one
+_SCATTERED = np.array([2, 5, 6, 9, 12, _TOKENS - 1])
+# Relative error. A wrong rotation is off by 0.5 or more. The right one is off by about 1e-5 in fp32, and in bf16 by an
+# amount that grows with depth: 0.05 at the last of 32 layers.
+_FP32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.2
+_LONGEST_WINDOW = 8192  # that is checked; it takes a buffer of that many tokens
+_NO_LAYERS = KVLayout((), movable=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCapabilities:
+    layout: KVLayout  # without layers, if the model needs a cache of its own
+    obstacle: str | None  # why its KV can't be moved
+    resumes: bool = True  # whether a cache can go on with several tokens at once, so that a prefix can be reused
+    bytes_per_token: int
+    devices: frozenset[torch.device]
+    key_error: float | None = None  # of moved KV, if it can be moved
+    logit_error: float  # the worst, of the kinds of pass that will be used
+
+
+def probe(model: Any, length: int) -> ModelCapabilities:
+    """Try each way of running `model`, best first, against its own plain pass. No position reaches `length`."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    trial = _Trial(model, np.random.default_rng(0).integers(min(vocabulary, 1000), size=_TOKENS), length)
+    try:
+        return trial.in_buffer()
+    except _Unsuited as error:
+        obstacle = str(error)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ModelError(f"there is no memory left for a trial prompt: {first_line(error)}") from error
+    except Exception as error:  # the model's own code may raise anything
+        obstacle = f"it can't run in kvcomm's buffer ({first_line(error)})"
+    try:
+        return trial.on_own_cache(obstacle)
+    except _Unsuited as error:
+        raise ModelError(f"{type(model).__name__} {error}") from None
+    except Exception as error:
+        raise ModelError(f"{type(model).__name__} failed on a trial prompt: {first_line(error)}") from error
+
+
+class _Unsuited(Exception):
+    pass
+
+
+class _Trial:
+    def __init__(self, model: Any, tokens: Tokens, length: int) -> None:
+        self._model, self._tokens, self._length = model, tokens, length
+        self._positions = np.arange(_TOKENS)
+        self._may_resume = True
+        self._plain = Forward(model, _NO_LAYERS)
+        self._steps = [slice(at, at + 1) for at in range(_TOKENS - _STEPS, _TOKENS)]
+
+    def in_buffer(self) -> ModelCapabilities:
+        """Fit the rotations, and check that passes over some of the positions give the logits of a whole one."""
+        windows, offset = _windows(self._model.config), min(_OFFSET, self._length - _TOKENS)
+        (logits, near), (_, far) = self._kv_at(0, _TOKENS), self._kv_at(offset, 1)
+        layout, key_error = fit_layout(self._model, near, far, offset, windows[: len(near)])
+        tolerance, forward = self._tolerance(*(kv.keys.dtype for kv in near)), Forward(self._model, layout)
+
+        errors: list[float] = []
+
+        def holds(at: slice | Tokens, claimed_length: int | None = None) -> bool:
+            """Recompute some tokens, in a buffer that has the true KV of the others."""
+            buffer = layout.allocate(_TOKENS)
+            for layer, true in zip(buffer.layers, near, strict=True):
+                for target, source in zip(layer, true, strict=True):
+                    target.copy_(source)[:, :, at] = 0
+            found = forward.in_buffer(
+                BufferCache(buffer, claimed_length), self._tokens[at], self._positions[at], _TOKENS
+            )
+            errors.append(_logit_error(found, logits[at]))
+            return errors[-1] <= tolerance
+
+        def obstacle() -> str | None:
+            # A model that ignores position_ids, as ALiBi models do, passes the comparison without proving anything.
+            if key_error > tolerance or not any(each.rotation for layer in layout.layers for each in layer.tensors):
+                return "no rotation takes its keys from one position to another"
+            try:
+                # Scattered tokens aren't where the cache's length says. A far one shows if the model relies on that.
+                right = holds(_SCATTERED, claimed_length=self._length - _TOKENS)
+            except Exception as error:
+                return f"it can't compute scattered tokens ({first_line(error)})"
+            return None if right else "it gives other logits when it computes scattered tokens"
+
+        # One step is enough, but rounding may send any one token to another expert.
+        if not any(map(holds, self._steps)) or ((reason := obstacle()) and not holds(slice(_STORED, None))):
+            raise _Unsuited("its keys and values aren't all that it keeps of earlier tokens")
+        if self._window_error(forward, layout, near, self._positions if reason else _SCATTERED) > tolerance:
+            self._may_resume = False  # its results then depend on where a prompt is split
+            raise _Unsuited("its attention doesn't keep to the windows in its config")
+        return ModelCapabilities(
+            layout=replace(layout, movable=not reason),
+            obstacle=reason,
+            bytes_per_token=layout.bytes_per_token,
+            devices=frozenset(layout.devices),
+            key_error=None if reason else key_error,
+            logit_error=max(error for error in errors if error <= tolerance),
+        )
+
+    def on_own_cache(self, obstacle: str) -> ModelCapabilities:
+        """Check that a copy of its cache goes on as a whole pass does, one token at a time, and several at once."""
+        split = _TOKENS - _STEPS
+        if (cache := self._append(None, slice(split))[1]) is None:
+            raise _Unsuited("returns no cache, so it isn't a causal language model that kvcomm can run")
+        early = Snapshot.of(cache)
+        logits, cache = self._append(None, slice(None))  # this also upsets any state that is kept outside the cache
+        late, cache, steps = Snapshot.of(cache), early.restore(), []
+        for step in self._steps:
+            found, cache = self._append(cache, step)
+            steps.append(found)
+        rounding = _logit_error(torch.cat(steps), logits[split:])
+        if rounding > _HALF_TOLERANCE:
+            raise _Unsuited("gives other logits with its cache than without, so kvcomm can't run it as a causal model")
+        try:
+            resumed = _logit_error(self._append(early.restore(), slice(split, None))[0], logits[split:])
+        except Exception:
+            resumed = torch.inf
+        resumes = self._may_resume and resumed <= min(max(4 * rounding, 1e-5), self._tolerance())
+        return ModelCapabilities(
+            layout=_NO_LAYERS,
+            obstacle=obstacle,
+            resumes=resumes,
+            bytes_per_token=max(0, late.nbytes - early.nbytes) // _STEPS,
+            devices=late.devices,
+            logit_error=max(rounding, resumed if resumes else 0),
+        )
+
+    def _window_error(self, forward: Forward, layout: KVLayout, kv: list[LayerKV], at: Tokens) -> float:
+        """Compare the model's masks with ours, after made-up KV in which the values outside the windows are huge."""
+        windows = [layer.window for layer in layout.layers if layer.window]
+        length = max((each for each in windows if each <= min(_LONGEST_WINDOW, self._length - _TOKENS)), default=0)
+        if not length or layout.nbytes(length) > free_memory(layout.devices) // 4:
+            return 0
+        buffer, positions = layout.allocate(length + _TOKENS), length + at[-_STEPS:]
+        for layer, true in zip(buffer.layers, kv, strict=True):
+            for target, source in zip(layer, true, strict=True):
+                target.copy_(source[:, :, np.arange(length + _TOKENS) % _TOKENS])
+            layer.values[:, :, :_STORED] *= min(length / _STORED, 64)
+        cache, tokens = BufferCache(buffer), self._tokens[at[-_STEPS:]]
+        own = [forward.in_buffer(cache, *step) for step in zip(tokens[:, None], positions[:, None], strict=True)]
+        return _logit_error(forward.in_buffer(cache, tokens, positions, _TOKENS), torch.cat(own))
+
+    def _tolerance(self, *dtypes: torch.dtype) -> float:
+        return _FP32_TOLERANCE if {self._model.dtype, *dtypes} <= {torch.float32, torch.float64} else _HALF_TOLERANCE
+
+    def _kv_at(self, start: int, keep: int) -> tuple[Tensor, list[LayerKV]]:
+        cache: Any = DynamicCache()
+        logits, _ = self._plain.on_cache(cache, self._tokens, self._positions + start, keep)
+        if not cache.layers:
+            raise _Unsuited("it keeps no keys and values")
+        return logits, [LayerKV(layer.keys, layer.values) for layer in cache.layers]
+
+    def _append(self, cache: Any, at: slice) -> tuple[Tensor, Any]:
+        return self._plain.on_cache(cache, self._tokens[at], self._positions[at], _TOKENS)
+
+
+def _windows(config: Any) -> list[int | None]:
+    layers, text = cache_layers(config), config.get_text_config(decoder=True)
+    if kinds := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise _Unsuited(f"it has {' and '.join(sorted(kinds)).replace('_', ' ')} layers")
+    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    if not plain or getattr(text, "attention_chunk_size", None):
+        raise _Unsuited("it has layers other than full or sliding attention")
+    return [getattr(layer, "sliding_window", None) for layer in layers]
+
+
+def _logit_error(found: Tensor, wanted: Tensor) -> float:
+    """Of the tokens that the model ever predicts. A constant means nothing in logits, and a large one hides errors."""
+    possible = (wanted > -1e4).all(0)
+    return relative_error(*(logits[:, possible].diff(dim=1) for logits in (found, wanted)))

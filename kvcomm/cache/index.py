@@ -1,0 +1,149 @@
+"""Which stored segments a prompt can use."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from kvcomm.cache.layout import KV
+from kvcomm.cache.segment import Segment, SegmentMatch
+from kvcomm.prompt.index import SHORTEST_RUN, PrefixIndex, RunIndex
+from kvcomm.prompt.table import Table
+from kvcomm.prompt.template import Placeholder
+from kvcomm.prompt.tokens import Part, Prompt, Tokens, common_length
+
+# Shorter runs are mostly stock phrases, which mean something else where they were stored, and cost little to compute.
+MIN_RUN = 16
+
+Visible = Callable[[Segment], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class IndexEntry:
+    """A segment, and the ways in which it may be found."""
+
+    segment: Segment
+    sequence: Tokens  # the prompt and reply that it was cut from
+    exact: bool = False  # no approximate token came before it or is in it, so it may serve as a prefix
+    literal_of: str | None = None  # it is the whole of a template's text after this slot
+    prompt_length: int | None = None  # it is a conversation, which only a prompt longer than this can continue
+    movable: bool = True  # False: it serves only as a prefix, because it may span the texts of several producers
+
+
+@dataclass(frozen=True)
+class Matches:
+    """All that is stored of a prompt, but for its last token. Each tuple is in order, and nothing overlaps."""
+
+    prefix: tuple[SegmentMatch, ...]
+    others: tuple[SegmentMatch, ...]
+
+    @property
+    def exact_tokens(self) -> int:
+        return self.prefix[-1].end if self.prefix else 0
+
+
+@dataclass(eq=False)
+class Fetched:
+    """What was read from a store for one call."""
+
+    listings: list[IndexEntry] = field(default_factory=list)
+    # The first listing is then a prefix that lies in it already. Touching new memory costs more than reading does.
+    buffer: KV | None = None
+
+
+def shares_run(segment: Segment, tokens: Tokens) -> bool:
+    index: RunIndex[Segment] = RunIndex()
+    index.add(segment)
+    return any(index.find(tokens, range(len(tokens)), MIN_RUN, segment.salt, lambda _: True, lambda _: ()))
+
+
+class SegmentIndex:
+    """The indexes over an engine's segments. It has no lock, and leaves eviction to its owner."""
+
+    def __init__(self) -> None:
+        self._prefixes: PrefixIndex[Segment] = PrefixIndex()
+        self._runs: RunIndex[Segment] = RunIndex()
+        self._literals: Table[Segment] = Table()
+        self._conversations: Table[Segment] = Table()
+        self._snapshots: Table[Segment] = Table()
+        self._histories: dict[Segment, Tokens] = {}
+
+    def add(self, listing: IndexEntry) -> None:
+        segment = listing.segment
+        if segment.snapshot:
+            self._snapshots.add(segment, [(segment.salt, 0)])
+            return
+        if listing.prompt_length is not None:
+            self._conversations.add(segment, [((segment.salt, segment.producer), listing.prompt_length)])
+            self._histories[segment] = listing.sequence
+            return
+        if listing.movable:
+            self._runs.add(segment)
+        if listing.exact:
+            self._prefixes.add(segment, listing.sequence)
+        if listing.literal_of is not None:
+            key = (segment.salt, segment.producer, listing.literal_of, segment.tokens.tobytes())
+            self._literals.add(segment, [(key, 0)])
+
+    def remove(self, segment: Segment) -> None:
+        for table in (self._prefixes.table, self._runs.table, self._literals, self._conversations, self._snapshots):
+            table.remove(segment)
+        self._histories.pop(segment, None)
+
+    def conversations(self, salt: str) -> list[Segment]:
+        return [segment for segment in self._histories if segment.salt == salt]
+
+    def superseded_by(self, segment: Segment) -> list[Segment]:
+        """If `segment` is a conversation, the same agent's earlier ones."""
+        conversations = self._conversations.get((segment.salt, segment.producer))
+        return [other for other in conversations if other.serial < segment.serial] if segment in conversations else []
+
+    def prefix(self, tokens: Tokens, salt: str, visible: Visible) -> tuple[SegmentMatch, ...]:
+        if snapshots := self._snapshots.get(salt):  # each serves only whole
+            whole = (each for each in snapshots if common_length(each.tokens, tokens) == len(each.tokens))
+            longest = max(filter(visible, whole), key=lambda each: len(each.tokens), default=None)
+            return (SegmentMatch(0, len(longest.tokens), "prefix", "prompt", longest, 0),) if longest else ()
+        hits = self._prefixes.find(tokens, salt, visible)
+        return tuple(SegmentMatch(hit.start, hit.end, "prefix", hit.item.origin, hit.item, 0) for hit in hits)
+
+    def match(self, prompt: Prompt, salt: str, visible: Visible) -> Matches:
+        """The longest exact prefix, then the agent's own conversation, then runs and literals in what is left."""
+        prefix = self.prefix(prompt.tokens[:-1], salt, visible)
+        exact = prefix[-1].end if prefix else 0
+        others = list(self._conversation(prompt, exact, salt, visible))
+        done = others[0].end if others else exact
+        for part in prompt.parts:
+            if part.kind in ("plain", "slot"):
+                others += self._find_runs(prompt, part, done, salt, visible)
+            elif part.kind == "literal" and part.start >= done:
+                others += self._literal(prompt, part, salt, visible)
+        return Matches(prefix, tuple(others))
+
+    def runs(self, tokens: Tokens, salt: str, visible: Visible) -> tuple[SegmentMatch, ...]:
+        """Anywhere in `tokens`, also within an exact prefix."""
+        whole = Part(0, len(tokens), "plain")
+        return tuple(self._find_runs(Prompt(tokens, (whole,), ""), whole, 0, salt, visible))
+
+    def _conversation(self, prompt: Prompt, exact: int, salt: str, visible: Visible) -> Iterator[SegmentMatch]:
+        for segment, prompt_length in reversed(self._conversations.get((salt, prompt.agent)).items()):
+            start, end = max(segment.start, exact), common_length(self._histories[segment], prompt.tokens[:-1])
+            if visible(segment) and end >= prompt_length and end > start:
+                yield SegmentMatch(start, end, "conversation", segment.origin, segment, start - segment.start)
+                return
+
+    def _find_runs(self, prompt: Prompt, part: Part, done: int, salt: str, visible: Visible) -> Iterator[SegmentMatch]:
+        # Half of a placeholder's value is no stock phrase, however short it is.
+        shortest = min(MIN_RUN, max(SHORTEST_RUN, (part.end - part.start) // 2)) if part.slot else MIN_RUN
+        author = Placeholder.parse(part.slot).agent if part.slot else None
+
+        def preference(segment: Segment) -> tuple[int, ...]:
+            # The preloaded or else the oldest copy is the base. Always taking it keeps a text on one route.
+            return segment.producer == author, segment.salience is not None, -segment.serial
+
+        within = range(max(part.start, done), part.end)
+        for hit in self._runs.find(prompt.tokens, within, shortest, salt, visible, preference):
+            yield SegmentMatch(hit.start, hit.end, "run", part.slot or hit.item.origin, hit.item, hit.offset)
+
+    def _literal(self, prompt: Prompt, part: Part, salt: str, visible: Visible) -> Iterator[SegmentMatch]:
+        key = (salt, prompt.agent, part.slot, prompt.tokens[part.start : part.end].tobytes())
+        segment = next(filter(visible, self._literals.get(key)), None)
+        if segment and part.slot:
+            yield SegmentMatch(part.start, part.end, "literal", part.slot, segment, 0)

@@ -1,0 +1,71 @@
+"""What calls return."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from kvcomm.prompt.view import call_html
+
+SpanKind = Literal["exact", "reused", "computed"]
+FinishReason = Literal["stop", "length", "context"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The prompt's tokens [start, end), which were all treated alike."""
+
+    start: int
+    end: int
+    kind: SpanKind
+    slot: str | None  # the placeholder that they are in or after; in a plain run, "prompt" or "reply"
+    producer: str | None  # the agent whose KV matched them
+    reason: str | None  # why they were computed
+    text: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where a prompt's KV came from: prompt_tokens = exact_tokens + reused_tokens + computed_tokens."""
+
+    agent: str
+    policy: str
+    prompt_tokens: int
+    exact_tokens: int  # from an exact prefix
+    reused_tokens: int  # from another context, so approximate
+    computed_tokens: int
+    spans: tuple[Span, ...] = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        return call_html(self.agent, self.policy, self.spans)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The result of `generate`, `agenerate`, `stream` and `replay`. Times are in seconds."""
+
+    text: str
+    token_ids: list[int] = field(repr=False)  # with the token that ended the reply, as from stock `generate`
+    finish_reason: FinishReason
+    ttft: float  # from the call to the first token
+    elapsed: float  # from the call to the last token
+    deferred: float  # spent after the last token, on storing KV and learning anchors
+    report: Report
+
+    def _repr_html_(self) -> str:
+        return call_html(self.report.agent, self.report.policy, self.report.spans, self.ttft, self.text)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefill:
+    """The result of `prefill`. Its tensors are the caller's."""
+
+    input_ids: Tensor = field(repr=False)  # [1, tokens]
+    logits: Tensor = field(repr=False)  # [vocabulary], for the next token
+    cache: Any = field(repr=False)  # of every token, as the stock model takes it
+    ttft: float
+    deferred: float
+    report: Report
+
+    def _repr_html_(self) -> str:
+        return call_html(self.report.agent, self.report.policy, self.report.spans, self.ttft)

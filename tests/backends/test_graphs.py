@@ -1,0 +1,144 @@
+"""The `compile` setting. Without a GPU, a trace stands in for a CUDA graph: it too replays only the kernels, with all
+that the host decided frozen, and refuses a pass that reads a tensor on the host."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from kvcomm.backends.hf import tuning
+from kvcomm.backends.hf.graphs import Graphs
+from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.policies import CacheBlend, Learned
+from tests.families import build
+from tests.support import chat, error, stock_tokens, text, tiny_model, train, wide_model
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+COMPILED = {"config": {"compile": True}}
+
+
+@pytest.fixture
+def traced(make_llm, monkeypatch):
+    """Makes a chat whose short passes are traces. Its `captures` and `replays` count them."""
+
+    def make(model, **options):
+        monkeypatch.setattr(tuning, "_compile_step", lambda *_: None)
+        llm = make_llm(model, **COMPILED, **options)
+        llm.captures, llm.replays = [], []
+
+        def capture(run):
+            llm.captures.append(graph := make_fx(lambda: run())())
+            return lambda: (llm.replays.append(graph), graph())[1]
+
+        variants = llm.engine._executor.variants
+        signature, variant = variants._known[None]
+        variant.forward._host_fp32 = False  # as on a GPU
+        variants._known[None] = signature, replace(variant, graphs=Graphs(variant.forward, capture))
+        return llm
+
+    return make
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
+    plain, graphed = make_llm(build(family), policy="rotate"), traced(build(family), policy="rotate")
+    for seed, words in enumerate((40, 45, 43, 600, 38)):  # the fourth outgrows the buffer, and the fifth follows it
+        for messages in (chat(1, text(seed, words)), chat(2, "bam", text(seed, words), "dam?")):
+            assert error(graphed.prefill(messages).logits, plain.prefill(messages).logits) < 1e-4
+    assert len(graphed.replays) == 9 > len(graphed.captures)
+
+
+def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_call_that_left_nans(traced):
+    llm, messages = traced(tiny_model(), policy="prefix"), chat(1, text(1, 470))
+    llm.prefill(chat(2, text(2, 700)))
+    llm.engine._memory._spare._kept.buffer.stack.fill_(torch.nan)
+    reply = llm.generate(messages, max_new_tokens=24)
+    assert reply.report.prompt_tokens < 512 < reply.report.prompt_tokens + 20
+    assert reply.token_ids == stock_tokens(llm, messages, 24)
+    assert (len(llm.captures), len(llm.replays)) == (2, 23)
+
+
+@pytest.mark.parametrize("policy", [CacheBlend(0.2), Learned(100)])
+def test_probes_and_audits_are_not_replayed(make_llm, traced, policy):
+    found, wanted = (
+        train(llm, range(2), policy=policy)[-1][1] for llm in (traced(tiny_model()), make_llm(tiny_model()))
+    )
+    assert found.report == wanted.report
+    assert error(found.logits, wanted.logits) < 1e-4
+
+
+def test_a_model_that_reads_on_the_host_is_never_captured_and_says_so_once(traced):
+    llm = traced(build("llama, dynamic NTK"), policy="prefix")  # it reads its highest position
+    with pytest.warns(UserWarning, match="without CUDA graphs: its pass waits for the device") as said:
+        assert llm.generate(chat(1, "bam"), max_new_tokens=4).token_ids == stock_tokens(llm, chat(1, "bam"), 4)
+    assert (len(said), llm.replays) == (1, [])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama, eager"])
+def test_a_model_that_cannot_be_compiled_runs_without_and_says_so(make_llm, family, recwarn):
+    llm = make_llm(build(family), **COMPILED)
+    assert any("runs uncompiled" in str(each.message) for each in recwarn)
+    assert llm.generate(chat(1, "bam"), max_new_tokens=4).token_ids == stock_tokens(llm, chat(1, "bam"), 4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:this model runs uncompiled")
+def test_on_a_cpu_one_compiled_step_serves_every_length(make_llm):
+    llm = make_llm(wide_model(num_hidden_layers=2), policy="prefix", **COMPILED)
+    forward, steps = llm.engine._executor.variants.select().forward, []
+    compiled = forward.compiled
+    forward.compiled = lambda *arguments: (steps.append(1), compiled(*arguments))[1]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for messages in (chat(1, text(1, 30)), chat(2, text(2, 700))):
+            assert llm.generate(messages, max_new_tokens=9).token_ids == stock_tokens(llm, messages, 9)
+    assert len(steps) == 16
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("error:this model runs")
+def test_cuda_graphs_give_what_plain_passes_give(make_llm):
+    plain, graphed = make_llm(tiny_model().cuda()), make_llm(tiny_model().cuda(), **COMPILED)
+    for seed in range(3):
+        for messages in (chat(1, text(seed, 400)), chat(2, "bam", text(seed, 400))):
+            found, wanted = (llm.generate(messages, policy="rotate", max_new_tokens=8) for llm in (graphed, plain))
+            assert found.token_ids == wanted.token_ids
+    assert any(graphed.engine._executor.variants.select().graphs._passes.values())
+
+
+@needs_cuda
+def test_a_model_that_cannot_be_captured_leaves_cuda_usable(make_llm):
+    llm = make_llm(build("llama, dynamic NTK").cuda(), policy="prefix", **COMPILED)
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert llm.generate(chat(1, "bam"), max_new_tokens=4).token_ids == stock_tokens(llm, chat(1, "bam"), 4)
+    assert torch.randn(8, device="cuda").std() > 0
+
+
+@needs_cuda
+def test_on_cuda_assembly_never_waits_for_the_device(make_llm, monkeypatch):
+    llm, place = make_llm(tiny_model().cuda(), policy=Learned(100)), Sequence.place
+
+    def strictly(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            place(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Sequence, "place", strictly)
+    for seed in range(3):
+        llm.prefill(chat(1, text(seed, 500)))
+        found = llm.prefill(chat(2, text(seed, 500)))
+        llm.engine.drain()
+    assert found.report.reused_tokens > 400
+    assert llm.engine.stats()["learned_bytes"] > 10_000
+
+
+@needs_cuda
+def test_on_cuda_a_stored_prefix_arrives_whole(make_llm, tmp_path):
+    logits = []
+    for _ in range(2):
+        with make_llm(tiny_model().cuda(), config={"store": str(tmp_path)}, policy="prefix") as llm:
+            logits.append((found := llm.prefill(chat(1, text(1, 600)))).logits)
+    assert found.report.exact_tokens > 500
+    assert error(*logits) < 1e-3
