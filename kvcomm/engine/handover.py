@@ -15,7 +15,8 @@ from torch import Tensor
 
 from kvcomm.backends.hf.executor import Executor
 from kvcomm.backends.hf.sequence import Sequence
-from kvcomm.cache.layout import KV, copy_quietly
+from kvcomm.cache import codec
+from kvcomm.cache.layout import KV
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.call import Call, Received, RequestParams, Timing
 from kvcomm.engine.planning import Served
@@ -77,7 +78,7 @@ class Transfer:
         tokens, report = call.order.prompt.tokens, call.report
         note = {**asdict(report), "spans": [{**asdict(span), "text": ""} for span in report.spans]}
         roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(call.order, not report.reused_tokens)
-        self._buffer._put(req_id, parcel_of(tokens, roi, origin, _by_token(call.buffer, len(tokens) - 1), note))
+        self._buffer._put(req_id, parcel_of(tokens, roi, origin, _tensors(call.buffer, len(tokens) - 1), note))
 
     def expect(self, call: Call[Any]) -> KV:
         """Make the call's buffer while the other side is still prefilling."""
@@ -95,7 +96,7 @@ class Transfer:
                 for layer in order.variant.layout.layers
                 for tensor in layer.tensors
             ]
-            if header.kinds != wanted or not header.note:
+            if header.specs != wanted or not header.note:
                 raise InvalidRequest(
                     f"the entry {req_id!r:.80} lacks the shape, the dtype or the report of an engine's"
                 )
@@ -112,15 +113,15 @@ class Transfer:
         return Origin(f"{self.model_id} {variant}".strip(), salt, exact)
 
 
-def _read(call: Call[Any], header: Header, buffer: KV, tensors: Iterator[Tensor]) -> Received:
+def _read(call: Call[Any], header: Header, buffer: KV, records: Iterator[Tensor]) -> Received:
     prompt = call.order.prompt
-    for target, tensor in zip(_by_token(buffer, len(header.tokens) - 1), tensors, strict=True):
-        copy_quietly(target, tensor)
+    for target, record in zip(_tensors(buffer, len(header.tokens) - 1), records, strict=True):
+        codec.decode(record, [target])
     spans = (Span(**each) for each in header.note["spans"])
     with_text = tuple(replace(span, text=prompt.text_of(span.start, span.end)) for span in spans)
     return Received(buffer, Report(**{**header.note, "spans": with_text}))
 
 
-def _by_token(buffer: KV, length: int) -> list[Tensor]:
-    """Views of [tokens, heads, size]."""
-    return [tensor[0].transpose(0, 1) for layer in buffer.view(0, length).layers for tensor in layer]
+def _tensors(buffer: KV, length: int) -> list[Tensor]:
+    """Those of an entry, in its order, each [tokens, kv_heads, size]."""
+    return [tensor for layer in range(len(buffer.layers)) for tensor in codec.by_token(buffer, layer, 0, length)]

@@ -10,7 +10,6 @@ from kvcomm.cache.index import IndexEntry, Matches
 from kvcomm.cache.segment import SegmentMatch, all_of
 from kvcomm.engine.audit import Audit
 from kvcomm.engine.call import Call
-from kvcomm.engine.fetching import is_complete
 from kvcomm.engine.memory import Memory
 from kvcomm.engine.planning import Served
 from kvcomm.engine.preload import PreloadCall
@@ -111,7 +110,7 @@ class Keeper:
                 sources.append(piece)
                 end = piece.end
         new = (each for each in self._staged if finished.is_new(each.segment.start))
-        runs = (match.segment for match in self._matches.others if match.kind == "run" and is_complete(match.segment))
+        runs = (match.segment for match in self._matches.others if match.kind == "run")
         layout = self._sequence.layout
         passages = [*new, *(IndexEntry(segment, segment.tokens) for segment in runs)] if layout.movable else []
         storage.stage(self._request, finished.salt, layout, finished.sequence[:end], sources, passages)

@@ -7,10 +7,8 @@ from typing import Any
 from loguru import logger
 
 from kvcomm.backends.hf.executor import Executor
-from kvcomm.cache.arriving import Lost
 from kvcomm.cache.index import Fetched
 from kvcomm.engine.call import Call, Timing
-from kvcomm.engine.fetching import is_complete
 from kvcomm.engine.handover import resume
 from kvcomm.engine.keeping import Keeper
 from kvcomm.engine.learning import Learning
@@ -56,14 +54,11 @@ class Running:
         return self.call.result(self.sequence, self.report, timing)
 
     def _prefill(self, fetched: Fetched) -> Served:
-        try:
-            served = self._serve(fetched)
-        except Lost:
-            served = self._serve(Fetched([each for each in fetched.listings if is_complete(each.segment)]))
+        served = self._serve(fetched)
         assert served.planner
         used = {match.segment for match in served.planner.matches.others}
         for listing in fetched.listings:  # a prefix is staged after the reply, as if it had been computed
-            if listing.segment in used and is_complete(listing.segment):
+            if listing.segment in used:
                 self._memory.adopt(listing)
         return served
 

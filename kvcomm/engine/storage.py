@@ -18,7 +18,6 @@ from kvcomm.engine.request import Request
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.engine.shards import Shards
 from kvcomm.engine.write_back import LONGEST_SILENCE, Write, WriteBackQueue
-from kvcomm.errand import Errand
 from kvcomm.policies.dense import Dense
 from kvcomm.prompt.tokens import Prompt, Tokens
 from kvcomm.store.base import KVStore
@@ -28,6 +27,7 @@ from kvcomm.store.opening import open_store
 from kvcomm.store.passages import passage_key, read_passages, whole
 from kvcomm.store.prefixes import Chain
 from kvcomm.store.tiers import tiers_of
+from kvcomm.store.watchdog import Heartbeat, Watchdog
 from kvcomm.store.writing import Writer
 
 _LEAST_OUTBOX = 1 << 30  # bytes; so that an engine with little memory of its own can still fill a store
@@ -40,7 +40,7 @@ class Storage:
         self._variants, self._memory, self._learning, self._timeout = variants, memory, learning, config.store_timeout
         self._owned = not isinstance(config.store, KVStore)
         self.store: KVStore = open_store(config.store, self._timeout) if self._owned else config.store
-        self._stuck: set[Errand] = set()  # while there is one, no call waits for the store
+        self._watchdog = Watchdog("the store")  # while it is stalled, no call waits for the store
         self.identify()
         self.writes = WriteBackQueue(max(memory.limit, _LEAST_OUTBOX), self._routine)
         memory.on_finish = self.writes.finish
@@ -53,7 +53,7 @@ class Storage:
         self._shards = Shards(
             self.store, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
         )
-        Errand(self._join, LONGEST_SILENCE, self._stuck).wait()
+        self._watchdog.run(self._join, LONGEST_SILENCE)
 
     def space(self, scope: str) -> Space | None:
         """None for a variant that means something else in another process."""
@@ -65,7 +65,7 @@ class Storage:
         if isinstance(order.policy, Dense):
             return Fetched()
         fetch = self._fetch(order.prompt, order.salt, order.variant.layout, order.request, call.room)
-        return fetch.run(order.policy.moves_kv, order.policy._streams) if fetch else Fetched()
+        return fetch.run(order.policy.moves_kv) if fetch else Fetched()
 
     def load(self, prompt: Prompt, scope: str, layout: KVLayout) -> int:
         """Into the engine's memory. Returns how many segments that made."""
@@ -75,11 +75,11 @@ class Storage:
     def has_document(self, scope: str, tokens: Tokens) -> bool:
         """Whether this text was preloaded, by any process."""
         found: list[object] = []
-        if (space := self.space(scope)) and not self._stuck:
+        if (space := self.space(scope)) and not self._watchdog.stalled:
             key, tiers = passage_key(space, tokens, preloaded=True), tiers_of(self.store).values()
-            self._start(
+            self._watch(
                 lambda _: found.extend(each for tier in tiers for each in whole(tier, read_passages(tier, [key])))
-            ).wait()
+            )
         return bool(found)
 
     def stage(
@@ -119,10 +119,10 @@ class Storage:
     def _fetch(
         self, prompt: Prompt, scope: str, layout: KVLayout, request: Request | str | None, room: int | None
     ) -> Fetch | None:
-        if not (space := self.space(scope)) or self._stuck:
+        if not (space := self.space(scope)) or self._watchdog.stalled:
             return None
         known = self._memory.match(prompt, scope, request)
-        return Fetch(self.store, space, layout, prompt, scope, known, self._start, room)
+        return Fetch(self.store, space, layout, prompt, scope, known, self._watch, room)
 
     def _write(
         self,
@@ -141,7 +141,7 @@ class Storage:
             # Last, so that they are evicted last: a prefix needs its beginning, and what was learned cost most.
             tier._touch([*self._shards.keys, *(block.key for block in chain.blocks)])
 
-    def _join(self, _: Errand) -> None:
+    def _join(self, _: Heartbeat) -> None:
         self._register()
         self._shards.read()
 
@@ -154,5 +154,5 @@ class Storage:
         for tier in tiers_of(self.store).values():
             self.registration.write(tier)
 
-    def _start(self, work: Callable[[Errand], object]) -> Errand:
-        return Errand(work, self._timeout, self._stuck)
+    def _watch(self, work: Callable[[Heartbeat], object]) -> None:
+        self._watchdog.run(work, self._timeout)

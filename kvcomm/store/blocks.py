@@ -1,19 +1,21 @@
-"""KV as stored values. A block is some layers of some tokens: by layer, then by token, keys and values."""
+"""Blocks: the stored values that hold KV. One has some layers of some tokens, with a codec record for each layer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from kvcomm.cache.layout import KV, KVLayout, LayerKV, LayerLayout, copy_quietly, uninitialised
+from kvcomm.cache import codec
+from kvcomm.cache.layout import KV, KVLayout
 from kvcomm.cache.segment import SegmentMatch
 
 _SLAB_TOKENS, _SLAB_BYTES = 1024, 2 << 20
 
 
 class Block(NamedTuple):
+    """A stored value's key, and the tokens and layers that it holds."""
+
     key: str
     start: int  # the positions that its keys are rotated for
     end: int
@@ -28,12 +30,13 @@ class Block(NamedTuple):
         sizes = (layout.layers[layer].bytes_per_token * (self.end - self.start) for layer in self.layers(layout))
         return list(accumulate(sizes, initial=0))
 
-    def overlaps(self, start: int, end: int) -> bool:
-        return self.start < end and start < self.end
+    def shared(self, start: int, end: int) -> range:
+        """Those of the positions [start, end) that it holds."""
+        return range(max(start, self.start), min(end, self.end))
 
 
 def slabs(layout: KVLayout, name: str, start: int, end: int) -> list[Block]:
-    """Blocks of many tokens and few layers, so that a pass can begin before its later layers are read."""
+    """The blocks of a passage that isn't exact: many tokens each, and as many layers as make about 2 MB."""
     depth = len(layout.layers)
     step = max(1, _SLAB_BYTES * depth // (min(end - start, _SLAB_TOKENS) * layout.bytes_per_token))
     return [
@@ -43,46 +46,32 @@ def slabs(layout: KVLayout, name: str, start: int, end: int) -> list[Block]:
     ]
 
 
+def covers(layout: KVLayout, blocks: Sequence[Block], positions: range) -> bool:
+    """Whether blocks that don't overlap each other have every layer of `positions`."""
+    held = (len(block.layers(layout)) * len(block.shared(positions.start, positions.stop)) for block in blocks)
+    return sum(held) == len(layout.layers) * len(positions)
+
+
 def pack(layout: KVLayout, block: Block, sources: Iterable[SegmentMatch]) -> Tensor:
-    """The block's bytes, from `sources`, which cover its positions between them."""
-    value = uninitialised(block.offsets(layout)[-1], torch.device("cpu"), torch.uint8)
-    needed = [source for source in sources if block.overlaps(source.start, source.end)]
-    for layer, views in _views(layout, block, value):
-        for source in needed:
-            start, end = max(source.start, block.start), min(source.end, block.end)
-            kv = source.segment.kv.read(layer, source.offset + start - source.start, end - start)
-            for view, tensor in zip(views, kv, strict=True):
-                copy_quietly(view.narrow(2, start - block.start, end - start), tensor)
+    """The block's value, [bytes], from `sources`, which cover its positions between them."""
+    value = codec.allocate(block.offsets(layout)[-1])
+    for source in sources:
+        if shared := block.shared(source.start, source.end):
+            offset = source.offset + shared.start - source.start
+            for layer, record in _records(layout, block, value, shared):
+                codec.encode(codec.by_token(source.segment.kv, layer, offset, len(shared)), record)
     return value
 
 
-def unpack(layout: KVLayout, block: Block, value: Tensor | None, target: KV, positions: range) -> bool:
-    """Copy to `target`, which is for `positions`, what the block has of them. False: `value` isn't that block."""
-    if value is None or value.dtype != torch.uint8 or value.shape != (block.offsets(layout)[-1],):
-        return False
-    start, end = max(positions.start, block.start), min(positions.stop, block.end)
-    for layer, views in _views(layout, block, value):
-        for view, tensor in zip(views, target.read(layer, start - positions.start, end - start), strict=True):
-            copy_quietly(tensor, view.narrow(2, start - block.start, end - start))
-    return True
+def unpack(layout: KVLayout, block: Block, value: Tensor, target: KV, positions: range) -> None:
+    """Copy to `target`, which is for `positions`, what the block's value has of them."""
+    shared = block.shared(positions.start, positions.stop)
+    for layer, record in _records(layout, block, value, shared):
+        codec.decode(record, codec.by_token(target, layer, shared.start - positions.start, len(shared)))
 
 
-def layer_views(layer: LayerLayout, rows: Tensor) -> LayerKV:
-    """Bytes of [tokens, row] as keys and values."""
-    parts = rows.split(_widths(layer), 1)
-    views = (
-        part.view(tensor.dtype).unflatten(1, (tensor.heads, tensor.size)).transpose(0, 1)[None]
-        for part, tensor in zip(parts, layer.tensors, strict=True)
-    )
-    return LayerKV(*views)
-
-
-def _widths(layer: LayerLayout) -> list[int]:
-    """The bytes of a token's keys, and of its values."""
-    return [tensor.heads * tensor.size * tensor.dtype.itemsize for tensor in layer.tensors]
-
-
-def _views(layout: KVLayout, block: Block, value: Tensor) -> Iterator[tuple[int, LayerKV]]:
-    offsets = block.offsets(layout)
-    for layer, start, end in zip(block.layers(layout), offsets, offsets[1:], strict=False):
-        yield layer, layer_views(layout.layers[layer], value[start:end].view(block.end - block.start, -1))
+def _records(layout: KVLayout, block: Block, value: Tensor, positions: range) -> Iterator[tuple[int, Tensor]]:
+    """Each of the block's layers, with the bytes of `positions` in it."""
+    for layer, offset in zip(block.layers(layout), block.offsets(layout), strict=False):
+        size = layout.layers[layer].bytes_per_token
+        yield layer, value.narrow(0, offset + (positions.start - block.start) * size, len(positions) * size)

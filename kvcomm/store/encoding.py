@@ -4,9 +4,8 @@ The header is written and read here, because the safetensors library can neither
 """
 
 import json
-from io import SEEK_END
+from io import SEEK_END, BytesIO, FileIO
 from math import prod
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from xxhash import xxh3_128
 from kvcomm.cache.layout import uninitialised
 
 VERSION = 1
-LENGTH_BYTES = 8  # they hold the length of the header, which follows them
+_LENGTH_BYTES = 8  # they hold the length of the header, which follows them
 _LONGEST_HEADER = 4096
 _ALIGNMENT = 64
 _PIECE = 1 << 18  # bytes; each is hashed while it is still in the processor's cache
@@ -39,12 +38,7 @@ BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 Blob = list[memoryview]
 """An encoded value, in pieces that point into the tensor."""
 
-
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-    def readinto(self, buffer: memoryview, /) -> int | None: ...
-    def seek(self, offset: int, whence: int = 0, /) -> int: ...
-    def close(self) -> None: ...
+Readable = FileIO | BytesIO
 
 
 class Damaged(Exception):
@@ -60,20 +54,21 @@ def encode(key: str, value: Tensor) -> Blob:
         checksum.update(piece)
     metadata = {"format": "kvcomm value", "version": str(VERSION), "checksum": checksum.hexdigest()}
     header = json.dumps({"__metadata__": metadata, "value": described}).encode()
-    header += b" " * (-(LENGTH_BYTES + len(header)) % _ALIGNMENT)
-    return [memoryview(len(header).to_bytes(LENGTH_BYTES, "little") + header), *data]
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % _ALIGNMENT)
+    return [memoryview(len(header).to_bytes(_LENGTH_BYTES, "little") + header), *data]
 
 
 def decode(key: str, file: Readable, target: Tensor | None = None) -> Tensor | None:
     """Read a value into `target`, or into a new tensor. None says that it has another shape or dtype than `target`."""
     size = file.seek(0, SEEK_END)
     file.seek(0)
-    start = data_offset(file.read(LENGTH_BYTES))
+    if (length := int.from_bytes(file.read(_LENGTH_BYTES), "little")) > _LONGEST_HEADER:
+        raise Damaged("its header is too long")
     try:
-        header = json.loads(file.read(start - LENGTH_BYTES))
+        header = json.loads(file.read(length))
         dtype, shape = BY_NAME[header["value"]["dtype"]], header["value"]["shape"]
         wanted = header["__metadata__"]["checksum"]
-        if prod(shape) * dtype.itemsize != size - start:
+        if prod(shape) * dtype.itemsize != size - _LENGTH_BYTES - length:
             raise Damaged("its size is wrong")
         value = uninitialised(prod(shape), torch.device("cpu"), dtype).view(shape) if target is None else target
     except (ValueError, LookupError, TypeError, RuntimeError):
@@ -88,12 +83,6 @@ def decode(key: str, file: Readable, target: Tensor | None = None) -> Tensor | N
     if checksum.hexdigest() != wanted:
         raise Damaged("its checksum is wrong")
     return value
-
-
-def data_offset(first_bytes: bytes) -> int:
-    if (length := int.from_bytes(first_bytes, "little")) > _LONGEST_HEADER:
-        raise Damaged("its header is too long")
-    return LENGTH_BYTES + length
 
 
 def size_of(blob: Blob) -> int:

@@ -5,7 +5,7 @@ The client library is imported where it is used, so that an engine without a ser
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.resources import files
 from io import BytesIO
 from itertools import compress
@@ -93,12 +93,6 @@ class _Server(Medium):
 
     def open(self, keys: Keys) -> list[BytesIO | None]:
         return [None if blob is None else BytesIO(blob) for blob in self._client.mget(map(self._name, keys))]
-
-    def slices(self, key: str, spans: Sequence[range]) -> list[bytes]:
-        pipeline = self._client.pipeline(transaction=False)
-        for span in spans:
-            pipeline.getrange(self._name(key), span.start, span.stop - 1)
-        return list(pipeline.execute())
 
     def write(self, blobs: Mapping[str, Blob]) -> list[bool]:
         transaction = self._client.pipeline()

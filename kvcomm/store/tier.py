@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvcomm.errors import Unavailable, first_line
 from kvcomm.store.base import Keys, KVStore, TierStats
-from kvcomm.store.encoding import LENGTH_BYTES, Blob, Damaged, Readable, data_offset, decode, encode
+from kvcomm.store.encoding import Blob, Damaged, Readable, decode, encode
 
 _RETRY = 0.25  # seconds between tries to reach a medium that is out
 _MOST_OUTDATED = 100_000
@@ -56,13 +56,6 @@ class Medium(ABC):
     @abstractmethod
     def usage(self) -> tuple[int, int]:
         """The bytes held, and the cap."""
-
-    def slices(self, key: str, spans: Sequence[range]) -> list[bytes]:
-        (file,) = self.open([key])
-        if file is None:
-            return []
-        with closing(file):
-            return [(file.seek(span.start), file.read(len(span)))[1] for span in spans]
 
     def close(self) -> None:  # noqa: B027 (most have nothing to close)
         pass
@@ -153,19 +146,6 @@ class Tier(KVStore):
             return changed
 
         return self._each(change, keys)
-
-    def _spans(self, key: str, spans: Sequence[range]) -> list[bytes] | None:
-        """Some ranges of a value's bytes. No checksum covers them, so they may steer a choice but never an answer."""
-
-        def read() -> list[bytes] | None:
-            with suppress(Damaged):
-                start = data_offset(b"".join(self._medium.slices(key, [range(LENGTH_BYTES)])))
-                found = self._medium.slices(key, [range(start + span.start, start + span.stop) for span in spans])
-                if list(map(len, found)) == list(map(len, spans)):
-                    return found
-            return None
-
-        return self._attempt(read, None)
 
     def _surely(self, action: Callable[[], _Result]) -> _Result:
         """For one who asked about the store itself, and must not take a fault for an empty answer."""

@@ -56,7 +56,7 @@ class Writer:
     def _write_new(self, key: str, segment: Segment, chain: Chain | None) -> Passage | None:
         start, end, name = segment.start, segment.start + len(segment.tokens), uuid4().hex
         if chain:
-            blocks = [block for block in chain.blocks if block.overlaps(start, end)]
+            blocks = [block for block in chain.blocks if block.shared(start, end)]
         else:
             blocks = slabs(self.layout, name, start, end)
             self._write_blocks(blocks, [all_of(segment)], [])

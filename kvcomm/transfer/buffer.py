@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from kvcomm.cache import codec
 from kvcomm.errors import ConfigError, InvalidRequest
 from kvcomm.locations import read_locations, read_size, read_timeout
 from kvcomm.store.encoding import DTYPES
 from kvcomm.store.keys import checked_ids
-from kvcomm.transfer.entry import Header, Origin, parcel_of, tensors_in
+from kvcomm.transfer.entry import Header, Origin, parcel_of, records_in
 from kvcomm.transfer.local import LocalPipe
 from kvcomm.transfer.pipe import Parcel, Pipe, Result
 from kvcomm.transfer.redis import RedisPipe
@@ -125,7 +126,7 @@ class LookupBuffer:
 
         def opened(data: bytes) -> Callable[[Iterator[bytes]], Result]:
             read = accept(header := Header.read(data))
-            return lambda pieces: read(tensors_in(header, pieces))
+            return lambda pieces: read(records_in(header, pieces))
 
         return self._pipe._take(req_id, float(timeout), opened)
 
@@ -140,10 +141,11 @@ def check_id(req_id: object) -> None:
         raise InvalidRequest(f"req_id must be 1 to {_LONGEST_ID:,} printable characters, got {req_id!r:.60}")
 
 
-def _select(header: Header, wanted: Tensor, tensors: Iterator[Tensor]) -> Selected:
+def _select(header: Header, wanted: Tensor, records: Iterator[Tensor]) -> Selected:
+    tensors = (codec.views(record, [spec])[0] for record, spec in zip(records, header.specs, strict=True))
     held = torch.tensor(header.roi, dtype=torch.bool)
     rows, layers = wanted[held].nonzero()[:, 0], len(header.tensors) // 2
-    key, value = (torch.empty(layers, len(rows), *shape[1:], dtype=dtype) for dtype, shape in header.kinds[:2])
+    key, value = (torch.empty(layers, len(rows), *shape[1:], dtype=dtype) for dtype, shape in header.specs[:2])
     for layer in range(layers):
         for stacked in (key, value):
             torch.index_select(next(tensors), 0, rows, out=stacked[layer])

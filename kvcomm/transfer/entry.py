@@ -1,4 +1,4 @@
-"""An entry as bytes: a header of JSON, and then its tensors in pieces. Nothing is pickled."""
+"""An entry as bytes: a header of JSON, and then a codec record for each tensor, in pieces. Nothing is pickled."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,10 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 from pydantic import BaseModel, NonNegativeInt
 from torch import Tensor
 
-from kvcomm.cache.layout import copy_quietly, uninitialised
+from kvcomm.cache import codec
 from kvcomm.errors import InvalidRequest
 from kvcomm.prompt.tokens import Tokens, common_length
 from kvcomm.store.encoding import BY_NAME, DTYPES
@@ -53,7 +52,7 @@ class Header(BaseModel):
             raise EOFError("an entry's header can't be read") from None
 
     @property
-    def kinds(self) -> list[tuple[torch.dtype, list[int]]]:
+    def specs(self) -> list[codec.TensorSpec]:
         return [(BY_NAME[dtype], shape) for dtype, shape in self.tensors]
 
     def check(self, req_id: str, tokens: Tokens, wanted: Origin | None) -> None:
@@ -81,26 +80,24 @@ def parcel_of(
     def pieces() -> Iterator[memoryview]:
         scratch = _scratch(header)
         for tensor in tensors:
-            copy_quietly(scratch[: tensor.nbytes].view(tensor.dtype).view(tensor.shape), tensor.detach())
-            yield from (
-                scratch.numpy().data[at : min(at + _PIECE, tensor.nbytes)] for at in range(0, tensor.nbytes, _PIECE)
-            )
+            codec.encode([tensor.detach()], record := scratch[: tensor.nbytes])
+            yield from (record.numpy().data[at : at + _PIECE] for at in range(0, len(record), _PIECE))
 
     return Parcel(data, pieces(), len(data) + sum(tensor.nbytes for tensor in tensors))
 
 
-def tensors_in(header: Header, pieces: Iterator[bytes]) -> Iterator[Tensor]:
-    """Each is valid only until the next is taken."""
+def records_in(header: Header, pieces: Iterator[bytes]) -> Iterator[Tensor]:
+    """One for each of the header's tensors. Each is valid only until the next is taken."""
     scratch = _scratch(header)
-    for dtype, shape in header.kinds:
+    for dtype, shape in header.specs:
         size = prod(shape) * dtype.itemsize
         for at in range(0, size, _PIECE):
             if len(piece := next(pieces, b"")) != min(_PIECE, size - at):
                 raise EOFError("an entry ended early")
             scratch.numpy().data[at : at + len(piece)] = piece
-        yield scratch[:size].view(dtype).view(shape)
+        yield scratch[:size]
 
 
 def _scratch(header: Header) -> Tensor:
-    size = max(prod(shape) * dtype.itemsize for dtype, shape in header.kinds)
-    return uninitialised(max(size, 8), torch.device("cpu"), torch.uint8)
+    size = max(prod(shape) * dtype.itemsize for dtype, shape in header.specs)
+    return codec.allocate(max(size, 8))

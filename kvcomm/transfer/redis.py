@@ -11,10 +11,10 @@ from uuid import uuid4
 
 from loguru import logger
 
-from kvcomm.errand import Errand
 from kvcomm.errors import ConfigError, KVCommError, Unavailable, first_line
 from kvcomm.locations import DEFAULT_TIMEOUT, read_locations, redacted
 from kvcomm.store.redis import client_faults, connect
+from kvcomm.store.watchdog import Heartbeat, Watchdog
 from kvcomm.transfer.entry import VERSION
 from kvcomm.transfer.pipe import Parcel, Pipe, Result
 
@@ -66,13 +66,13 @@ class RedisPipe(Pipe):
         deadline, results, refusals = time.monotonic() + timeout, list[Result](), list[KVCommError]()
         faults: tuple[type[Exception], ...] = (*self._faults, EOFError)
 
-        def work(errand: Errand) -> None:
+        def work(heartbeat: Heartbeat) -> None:
             try:
                 while found := self._await(name, deadline):
-                    errand.step()
+                    heartbeat()
                     read, ticket = accept(found[_TICKET:]), found[:_TICKET].decode()
                     if self._client.lrem(f"{self._base}head:{name}", 1, found):  # or another reader was first
-                        result = read(self._pieces(ticket, errand))
+                        result = read(self._pieces(ticket, heartbeat))
                         self._run("release", name, ticket)
                         results.append(result)
                         return
@@ -81,7 +81,7 @@ class RedisPipe(Pipe):
             except faults as error:
                 logger.warning("a fault in the pipe at {}: {}", self._location, first_line(error))
 
-        Errand(work, max(timeout, _LEAST_SILENCE)).wait()
+        Watchdog(f"the pipe at {self._location}").run(work, max(timeout, _LEAST_SILENCE))
         if refusals:
             raise refusals[0]
         return results[0] if results else None
@@ -112,9 +112,9 @@ class RedisPipe(Pipe):
                 return found  # type: ignore[no-any-return]
         return None
 
-    def _pieces(self, ticket: str, errand: Errand) -> Iterator[bytes]:
+    def _pieces(self, ticket: str, heartbeat: Heartbeat) -> Iterator[bytes]:
         while (piece := self._client.lpop(f"{self._base}data:{ticket}")) is not None:
-            errand.step()
+            heartbeat()
             yield piece
 
     def _run(self, *arguments: object) -> Any:

@@ -15,7 +15,6 @@ import torch
 from kvcomm import ConfigError, LLMChat
 from kvcomm.policies import Anchor, QCFuse
 from kvcomm.store import DiskStore, MemoryStore, open_store
-from kvcomm.store.tier import Tier
 from tests.families import MOVABLE, UNMOVABLE, build
 from tests.programs import RedisServer, eventually
 from tests.support import (
@@ -302,34 +301,16 @@ def test_calls_that_wait_for_room_hold_no_buffer_and_leave_the_queue_when_cancel
         eventually(lambda: llm.engine._worker.load() == (0, 1), 5)
 
 
-def test_qcfuse_probes_digests_and_computes_early_layers_before_the_rest_is_read(worker, location, monkeypatch):
+def test_qcfuse_gives_the_same_from_slabs_of_one_layer_as_from_memory(worker, location, monkeypatch):
     monkeypatch.setattr("kvcomm.store.blocks._SLAB_BYTES", 1)
-    monkeypatch.setattr("kvcomm.engine.fetching._READ_THROUGH", 600)
     policy, prompt = QCFuse(critical_layers=[1]), chat(2, A, B, "bam dam fam?")
     with worker(location) as first:
         first.preload([A, B])
         wanted = first.prefill(prompt, policy=policy, request="open")
-
-    llm, passes, spans = worker(location), [], []
-    get, read_spans = Tier._get, Tier._spans
-    llm.model.model.layers[0].register_forward_hook(lambda *_: passes.append(0))
-    llm.model.model.layers[1].register_forward_pre_hook(lambda *_: passes.append(1))
-
-    def held_back(tier, keys, targets=None):
-        """No layer arrives before the probe has reached its last, and the last not before the real pass has begun."""
-        if keys and keys[0].startswith("slab/"):
-            eventually(lambda: len(passes) >= (4 if keys[0].split("-")[1] == "2" else 2) and len(spans) == 4, 3)
-        return get(tier, keys, targets)
-
-    monkeypatch.setattr(Tier, "_get", held_back)
-    monkeypatch.setattr(Tier, "_spans", lambda *arguments: (read_spans(*arguments), spans.append(arguments[2]))[0])
-    served = llm.prefill(prompt, policy=policy)
+    served = worker(location).prefill(prompt, policy=policy)
+    assert served.report.reused_tokens
     assert reused_spans(served) == reused_spans(wanted)
     assert error(served.logits, wanted.logits) < 1e-5
-    row = 2 * 2 * 16 * 4
-    for digest in spans[:2]:
-        assert 1 < len(digest) < 15 <= sum(map(len, digest)) / row < 50
-    assert [len(whole) for whole in spans[2:]] == [1, 1]
 
 
 @pytest.mark.parametrize(

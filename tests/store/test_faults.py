@@ -81,7 +81,7 @@ def test_a_prefix_serves_up_to_its_first_damaged_chunk(worker, tmp_path):
     assert exact_tokens(worker(tmp_path), chat(1, A)) == ids.shape[1] - 1
 
 
-def test_a_layer_that_proves_damaged_in_the_middle_of_a_pass_is_a_miss(worker, tmp_path, monkeypatch):
+def test_a_passage_whose_last_layer_is_damaged_is_a_miss(worker, tmp_path, monkeypatch):
     monkeypatch.setattr("kvcomm.store.blocks._SLAB_BYTES", 1)
     with worker(tmp_path) as first:
         first.preload(B)

@@ -33,11 +33,6 @@ _SLOTS, _SEGMENT_WORDS, _LOOKUPS = 10, 40, 50
 
 
 @dataclass(frozen=True)
-class _LoadedFirst(QCFuse):
-    _streams = False
-
-
-@dataclass(frozen=True)
 class StoreBench:
     loading: Loading
     scratch: Path
@@ -156,11 +151,10 @@ class StoreBench:
             llm.preload(documents)
             layer = len(llm.engine._executor.layout.layers) // 2
         messages = [{"role": "user", "content": "\n\n".join([*documents, "What are these texts about?"])}]
-        ways = {"from memory": QCFuse, "loading as it computes": QCFuse, "loading first": _LoadedFirst}
-        times: dict[str, list[float]] = {name: [] for name in ways}
+        times: dict[str, list[float]] = {"from memory": [], "from disk": []}
         for _ in range(self.repeats):
-            for name, policy in ways.items():
-                with LLMChat(model, tokenizer, config=config, policy=policy(critical_layers=[layer])) as llm:
+            for name in times:
+                with LLMChat(model, tokenizer, config=config, policy=QCFuse(critical_layers=[layer])) as llm:
                     if name == "from memory":
                         llm.cache.load(messages)
                     _uncache(config["store"])
