@@ -26,7 +26,7 @@ from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.settings import ClusterConfig, ServerSettings
 from kvcomm.store import encoding
 from kvcomm.store.control import Outcome
-from kvcomm.store.places import Held
+from kvcomm.store.tier_control import Held
 from kvcomm.transfer import entry
 from kvcomm.transfer.buffer import Selected
 from kvcomm_agents import terminal

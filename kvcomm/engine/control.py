@@ -12,18 +12,18 @@ from kvcomm.engine.scope import scope
 from kvcomm.engine.storage import Storage
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Part, Prompt
-from kvcomm.store.base import TierStats
-from kvcomm.store.control import CacheControl, Content, Whose
-from kvcomm.store.keys import Space
+from kvcomm.store.control import CacheControl, Content, ContentOptions
+from kvcomm.store.keys import KeySpace
 from kvcomm.store.models import Registration, choose
-from kvcomm.store.places import Held, Place
 from kvcomm.store.prefixes import Chain
+from kvcomm.store.tier import TierStats
+from kvcomm.store.tier_control import Held, TierControl
 
 _ENGINE = "engine"
 
 
 class EngineControl(CacheControl):
-    """Without `model`, content is this engine's, under the adapters that are active."""
+    """A chat's `cache`. Without `model`, content is this engine's, under the adapters that are active."""
 
     def __init__(
         self,
@@ -53,10 +53,10 @@ class EngineControl(CacheControl):
     def _own(self) -> Registration:
         return self._storage.registration if self._storage else Registration(name=self._variants.name, id=_ENGINE)
 
-    def _places(self) -> Mapping[str, Place]:
-        return {_ENGINE: _EnginePlace(self._memory, self._is_own), **self._tiers()}
+    def _tiers(self) -> Mapping[str, TierControl]:
+        return {_ENGINE: _EngineTierControl(self._memory, self._is_own), **self._store_tiers()}
 
-    def _is_own(self, space: Space) -> bool:
+    def _is_own(self, space: KeySpace) -> bool:
         return (space.model, space.world_size) == (self._own.id, 1)
 
     def _model(self, model: str | None, world_size: int) -> Registration:
@@ -67,8 +67,8 @@ class EngineControl(CacheControl):
     def _codec_of(self, model: Registration) -> ChatCodec:
         return self._own_codec if model.id == self._own.id else super()._codec_of(model)
 
-    def _resolve(self, content: Content, whose: Whose, space: Space) -> Chain:
-        chain = super()._resolve(content, whose, space)
+    def _resolve(self, content: Content, options: ContentOptions, space: KeySpace) -> Chain:
+        chain = super()._resolve(content, options, space)
         if not self._is_own(chain.space):
             return chain
         return Chain(replace(chain.space, variant=self._variants.select(None, len(chain.tokens)).tag), chain.tokens)
@@ -91,8 +91,8 @@ class EngineControl(CacheControl):
         return self._storage.load(prompt, salt, layout)
 
 
-class _EnginePlace(Place):
-    def __init__(self, memory: Memory, is_own: Callable[[Space], bool]) -> None:
+class _EngineTierControl(TierControl):
+    def __init__(self, memory: Memory, is_own: Callable[[KeySpace], bool]) -> None:
         self._memory, self._is_own = memory, is_own
 
     def held(self, content: Chain) -> Held:

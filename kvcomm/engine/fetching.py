@@ -12,13 +12,12 @@ from kvcomm.cache.segment import Segment
 from kvcomm.engine.staging import segment_bytes
 from kvcomm.prompt.index import Hit
 from kvcomm.prompt.tokens import Prompt
-from kvcomm.store.base import KVStore
 from kvcomm.store.blocks import Block, covers, unpack
-from kvcomm.store.keys import Space
-from kvcomm.store.passages import Passage, marked, runs_of, whole
+from kvcomm.store.keys import KeySpace
+from kvcomm.store.passages import Passage, complete, find_passages, runs_of
 from kvcomm.store.prefixes import BRANCH_TOKENS, Chain
+from kvcomm.store.stack import TierStack
 from kvcomm.store.tier import Tier
-from kvcomm.store.tiers import tiers_of
 from kvcomm.store.watchdog import Heartbeat
 
 
@@ -26,8 +25,8 @@ from kvcomm.store.watchdog import Heartbeat
 class Fetch:
     """The reads from a store for one prompt. For this call, what they find is as if the engine had it."""
 
-    store: KVStore
-    space: Space
+    store: TierStack
+    space: KeySpace
     layout: KVLayout
     prompt: Prompt
     salt: str
@@ -81,11 +80,11 @@ class Fetch:
             wanted[span.start : span.stop] = True
         for match in self.known.others:
             wanted[match.start : match.end] = False
-        for tier in tiers_of(self.store).values():
+        for tier in self.store.tiers:
             if wanted.sum() < MIN_RUN:
                 return
             hits: dict[Passage, list[Hit[Passage]]] = {}
-            for hit in runs_of(whole(tier, marked(tier, self.space, tokens, wanted)), tokens, within):
+            for hit in runs_of(complete(tier, find_passages(tier, self.space, tokens, wanted)), tokens, within):
                 if wanted[hit.start : hit.end].sum() >= MIN_RUN:
                     wanted[hit.start : hit.end] = False
                     hits.setdefault(hit.item, []).append(hit)
@@ -102,7 +101,7 @@ class Fetch:
         kv = self.layout.allocate(len(positions))
         if not covers(self.layout, blocks, positions) or self._read_blocks(tier, blocks, kv, positions, heartbeat):
             return
-        salience = tier._get([passage.salience])[0] if passage.salience else None
+        salience = tier.get([passage.salience])[0] if passage.salience else None
         salience = None if salience is None else salience[:, first:last].clone()
         nbytes = segment_bytes(self.layout, len(positions)) + (0 if salience is None else salience.nbytes)
         tokens = passage.tokens[first:last].copy()
@@ -120,7 +119,7 @@ class Fetch:
         self._listings.append(IndexEntry(segment, tokens))
 
     def _read_blocks(
-        self, store: KVStore, blocks: list[Block], target: KV, positions: range, heartbeat: Heartbeat
+        self, store: Tier | TierStack, blocks: list[Block], target: KV, positions: range, heartbeat: Heartbeat
     ) -> list[Block]:
         """Fill `target`, which is for `positions`. Returns the blocks that are lost.
 
@@ -130,7 +129,7 @@ class Fetch:
         # Each is read over the one before it, so that its memory has been touched and is still in the cache.
         scratch = codec.allocate(max(sizes, default=0))
         for block, size in zip(blocks, sizes, strict=True):
-            if (value := store._get([block.key], [scratch[:size]])[0]) is None:
+            if (value := store.get([block.key], [scratch[:size]])[0]) is None:
                 lost.append(block)
             else:
                 unpack(self.layout, block, value, target, positions)

@@ -26,8 +26,8 @@ from kvcomm.errors import InvalidRequest
 from kvcomm.outputs import Report, Span
 from kvcomm.policies.base import Plan
 from kvcomm.policies.learned import Learned
-from kvcomm.transfer.buffer import LookupBuffer
-from kvcomm.transfer.entry import Header, Origin, parcel_of
+from kvcomm.transfer.buffer import CHANNELS, LookupBuffer
+from kvcomm.transfer.entry import Header, Origin, message_of
 
 
 class HandOverCall(Call[Timing]):
@@ -61,16 +61,17 @@ def resume(executor: Executor, call: Call[Any], received: Received) -> Served:
 
 
 class Transfer:
-    """Its methods wait on the pipe, so they run on the caller's thread.
+    """An engine's end of hand-overs. Its methods wait on the pipe, so they run on the caller's thread.
 
     What it has sent outlives it, until that is read or expires.
     """
 
     def __init__(self, config: KVCommConfig, model_id: str) -> None:
         self.model_id, self._timeout = model_id, config.transfer_timeout
-        self._buffer: LookupBuffer = config.transfer
-        if isinstance(config.transfer, str):
-            self._buffer = LookupBuffer(config.transfer, ttl=self._timeout, timeout=self._timeout)
+        buffer = config.transfer
+        if isinstance(buffer, str):
+            buffer = LookupBuffer(buffer, ttl=self._timeout, timeout=self._timeout)
+        self._channel = CHANNELS[buffer]
 
     def send(self, call: HandOverCall, req_id: str) -> None:
         assert call.report
@@ -78,7 +79,7 @@ class Transfer:
         tokens, report = call.order.prompt.tokens, call.report
         note = {**asdict(report), "spans": [{**asdict(span), "text": ""} for span in report.spans]}
         roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(call.order, not report.reused_tokens)
-        self._buffer._put(req_id, parcel_of(tokens, roi, origin, _tensors(call.buffer, len(tokens) - 1), note))
+        self._channel.put(req_id, message_of(tokens, roi, origin, _tensors(call.buffer, len(tokens) - 1), note))
 
     def expect(self, call: Call[Any]) -> KV:
         """Make the call's buffer while the other side is still prefilling."""
@@ -102,11 +103,11 @@ class Transfer:
                 )
             return partial(_read, call, header, buffer)
 
-        return self._buffer._take(req_id, self._timeout if timeout is None else timeout, accept)
+        return self._channel.take(req_id, self._timeout if timeout is None else timeout, accept)
 
     def discard(self, req_id: str) -> None:
         """Free an entry that nobody will read, which would hold others back until it expired."""
-        self._buffer._take(req_id, 0, lambda _: lambda _: None)
+        self._channel.take(req_id, 0, lambda _: lambda _: None)
 
     def _origin(self, order: RequestParams, exact: bool) -> Origin:
         salt, variant = salt_and_variant(order.salt)

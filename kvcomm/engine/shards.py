@@ -10,17 +10,19 @@ from kvcomm.engine.learning import Learning
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.errors import ConfigError
 from kvcomm.reuse.statefile import Reader, pack_state, unpack_state
-from kvcomm.store.base import KVStore
 from kvcomm.store.encoding import as_bytes, as_tensor
+from kvcomm.store.stack import TierStack
 from kvcomm.store.tier import Tier
-from kvcomm.store.tiers import tiers_of
 
 
 class Shards:
-    """A shard never changes. A writer stores a new one, and then removes those that it contains, its own last too."""
+    """An engine's exchange of learned state with a store.
+
+    A shard never changes. A writer stores a new one, and then removes those that it contains, its own last too.
+    """
 
     def __init__(
-        self, store: KVStore, learning: Learning, model_id: str, fingerprint: str, layout: KVLayout, most_bytes: int
+        self, store: TierStack, learning: Learning, model_id: str, fingerprint: str, layout: KVLayout, most_bytes: int
     ) -> None:
         self._store, self._learning, self._fingerprint, self._most_bytes = store, learning, fingerprint, most_bytes
         self._prefix = f"learned/{model_id[:40]}-"
@@ -34,7 +36,7 @@ class Shards:
         self.keys = self._store.keys(self._prefix)
         self._refused.intersection_update(self.keys)
         for key in reversed(self.keys):
-            if key in self._refused or self._is_held(key) or (value := self._store._get([key])[0]) is None:
+            if key in self._refused or self._is_held(key) or (value := self._store.get([key])[0]) is None:
                 continue
             try:
                 self._learning.merge(*unpack_state(as_bytes(value), "a stored shard", self._reader, self._most_bytes))
@@ -44,7 +46,7 @@ class Shards:
 
     def write(self) -> None:
         """If there is anything new, or a tier has lost what the engine holds."""
-        tiers = [tier for tier in tiers_of(self._store).values() if self._fits(tier)]
+        tiers = [tier for tier in self._store.tiers if self._fits(tier)]
         if not (unshared := self._learning.has_unshared()):
             lacking = (tier for tier in tiers if not any(map(self._is_held, tier.keys(self._prefix))))
             tiers = list(lacking) if self._learning.files() else []
@@ -54,7 +56,7 @@ class Shards:
         data, checksum = pack_state(state, self._fingerprint)
         key, value = f"{self._prefix}{time.time_ns():020}-{checksum}", as_tensor(data)
         self._size = len(data)
-        if not (written := [tier for tier in tiers if self._fits(tier) and tier.set(key, value)]):
+        if not (written := [tier for tier in tiers if self._fits(tier) and all(tier.put([key], [value]))]):
             if unshared:
                 self._learning.note_lesson()
             return
@@ -65,7 +67,7 @@ class Shards:
 
     def _fits(self, tier: Tier) -> bool:
         """A shard that took most of a tier would push out the KV that it is for. A tier that is out has no cap."""
-        return 2 * self._size < tier.stats()[0]["cap"]
+        return 2 * self._size < tier.stats()["cap"]
 
     def _is_held(self, key: str) -> bool:
         return key.rpartition("-")[2] in self._learning.files()

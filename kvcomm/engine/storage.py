@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kvcomm.backends.hf.fingerprint import fingerprint, model_id
 from kvcomm.backends.hf.variants import Variants, is_portable
@@ -14,36 +15,46 @@ from kvcomm.engine.call import Call
 from kvcomm.engine.fetching import Fetch
 from kvcomm.engine.learning import Learning
 from kvcomm.engine.memory import Memory
+from kvcomm.engine.openmp import disband_team
 from kvcomm.engine.request import Request
 from kvcomm.engine.scope import salt_and_variant
 from kvcomm.engine.shards import Shards
-from kvcomm.engine.write_back import LONGEST_SILENCE, Write, WriteBackQueue
 from kvcomm.policies.dense import Dense
 from kvcomm.prompt.tokens import Prompt, Tokens
-from kvcomm.store.base import KVStore
-from kvcomm.store.keys import Space
+from kvcomm.store.base import KVStore, stack_of
+from kvcomm.store.keys import KeySpace
 from kvcomm.store.models import Registration
 from kvcomm.store.opening import open_store
-from kvcomm.store.passages import passage_key, read_passages, whole
+from kvcomm.store.passages import complete, passage_key, read_passages
 from kvcomm.store.prefixes import Chain
-from kvcomm.store.tiers import tiers_of
+from kvcomm.store.queue import Write, WriteBackQueue
 from kvcomm.store.watchdog import Heartbeat, Watchdog
 from kvcomm.store.writing import Writer
 
-_LEAST_OUTBOX = 1 << 30  # bytes; so that an engine with little memory of its own can still fill a store
+_LEAST_QUEUE = 1 << 30  # bytes; so that an engine with little memory of its own can still fill a store
+_WRITE_DELAY = 0.05  # seconds after a commit before writing begins: a team's next call comes sooner
+_LONGEST_SILENCE = 60.0  # of a disk that hangs, for one who waits for writes; a server has its own timeout
 
 
 class Storage:
-    """Each tier is kept whole by itself. After a call, all that it used is written to every tier that lacks it."""
+    """An engine's use of its store. After a call, all that it used is written to every tier that lacks it."""
 
     def __init__(self, config: KVCommConfig, variants: Variants, memory: Memory, learning: Learning) -> None:
         self._variants, self._memory, self._learning, self._timeout = variants, memory, learning, config.store_timeout
         self._owned = not isinstance(config.store, KVStore)
         self.store: KVStore = open_store(config.store, self._timeout) if self._owned else config.store
+        self._stack = stack_of(self.store)
         self._watchdog = Watchdog("the store")  # while it is stalled, no call waits for the store
         self.identify()
-        self.writes = WriteBackQueue(max(memory.limit, _LEAST_OUTBOX), self._routine)
-        memory.on_finish = self.writes.finish
+        self.writes = WriteBackQueue(
+            max(memory.limit, _LEAST_QUEUE),
+            delay=_WRITE_DELAY,
+            timeout=_LONGEST_SILENCE,
+            routine=self._routine,
+            after_write=disband_team,  # merging learned state runs torch
+        )
+        self._held = WeakKeyDictionary[Request, list[Write]]()
+        memory.on_finish = self._finish
 
     def identify(self) -> None:
         """Take the model as it is now, register it, and add what others have learned for it."""
@@ -51,14 +62,14 @@ class Storage:
         weights = fingerprint(model, layout)
         self.registration = Registration.of(self._variants.name, model_id(model, weights), layout)
         self._shards = Shards(
-            self.store, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
+            self._stack, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
         )
-        self._watchdog.run(self._join, LONGEST_SILENCE)
+        self._watchdog.run(self._join, _LONGEST_SILENCE)
 
-    def space(self, scope: str) -> Space | None:
+    def space(self, scope: str) -> KeySpace | None:
         """None for a variant that means something else in another process."""
         salt, variant = salt_and_variant(scope)
-        return Space(self.registration.id, salt, variant, 1, self.registration.mla) if is_portable(variant) else None
+        return KeySpace(self.registration.id, salt, variant, 1, self.registration.mla) if is_portable(variant) else None
 
     def fetch(self, call: Call[Any]) -> Fetched:
         order = call.order
@@ -76,9 +87,9 @@ class Storage:
         """Whether this text was preloaded, by any process."""
         found: list[object] = []
         if (space := self.space(scope)) and not self._watchdog.stalled:
-            key, tiers = passage_key(space, tokens, preloaded=True), tiers_of(self.store).values()
+            key, tiers = passage_key(space, tokens, preloaded=True), self._stack.tiers
             self._watch(
-                lambda _: found.extend(each for tier in tiers for each in whole(tier, read_passages(tier, [key])))
+                lambda _: found.extend(each for tier in tiers for each in complete(tier, read_passages(tier, [key])))
             )
         return bool(found)
 
@@ -100,7 +111,10 @@ class Storage:
         }
         segments = frozenset(texts).union(source.segment for source in sources)
         write = partial(self._write, Chain(space, exact.copy()), layout, sources, texts)
-        self.writes.add(Write(write, segments, request))
+        held = self.writes.add(write, {segment: segment.nbytes for segment in segments}, held=True)
+        self._held.setdefault(request, []).append(held)
+        if request._finished:
+            held.discard()
 
     def stage_document(self, request: Request, layout: KVLayout, document: Segment) -> None:
         self.stage(request, document.salt, layout, document.tokens[:0], [], [IndexEntry(document, document.tokens)])
@@ -108,7 +122,7 @@ class Storage:
     def forget(self, segments: Iterable[Segment]) -> None:
         """For stored KV that has proved faulty."""
         keys = [segment.source for segment in segments if segment.source]
-        self.writes.add(Write(lambda _: self.store.delete(keys)))
+        self.writes.add(partial(self._stack.delete, keys))
 
     def close(self) -> None:
         self.writes.flush()
@@ -116,30 +130,29 @@ class Storage:
         if self._owned:
             self.store.close()
 
+    def _finish(self, request: Request, commit: bool) -> None:
+        for write in self._held.pop(request, []):
+            (write.commit if commit else write.discard)()
+
     def _fetch(
         self, prompt: Prompt, scope: str, layout: KVLayout, request: Request | str | None, room: int | None
     ) -> Fetch | None:
         if not (space := self.space(scope)) or self._watchdog.stalled:
             return None
         known = self._memory.match(prompt, scope, request)
-        return Fetch(self.store, space, layout, prompt, scope, known, self._watch, room)
+        return Fetch(self._stack, space, layout, prompt, scope, known, self._watch, room)
 
     def _write(
-        self,
-        chain: Chain,
-        layout: KVLayout,
-        sources: Sequence[SegmentMatch],
-        passages: dict[Segment, bool],
-        pause: Callable[[], None],
+        self, chain: Chain, layout: KVLayout, sources: Sequence[SegmentMatch], passages: dict[Segment, bool]
     ) -> None:
         self._register()
-        for tier in tiers_of(self.store).values():
-            writer = Writer(tier, chain.space, layout, pause)
+        for tier in self._stack.tiers:
+            writer = Writer(tier, chain.space, layout, self.writes.give_way)
             writer.write_prefix(chain, sources)
             for segment, in_chain in passages.items():
                 writer.write_passage(segment, chain if in_chain else None)
             # Last, so that they are evicted last: a prefix needs its beginning, and what was learned cost most.
-            tier._touch([*self._shards.keys, *(block.key for block in chain.blocks)])
+            tier.touch([*self._shards.keys, *(block.key for block in chain.blocks)])
 
     def _join(self, _: Heartbeat) -> None:
         self._register()
@@ -151,7 +164,7 @@ class Storage:
         shards.write()
 
     def _register(self) -> None:
-        for tier in tiers_of(self.store).values():
+        for tier in self._stack.tiers:
             self.registration.write(tier)
 
     def _watch(self, work: Callable[[Heartbeat], object]) -> None:

@@ -21,7 +21,7 @@ _Offsets = list[tuple[int, int]]
 
 
 class ChatCodec:
-    """Tokenises whole chats as the stock tokenizer does, except that control-token text in a message stays text."""
+    """A tokeniser of whole chats. It is as the stock one, except that control-token text in a message stays text."""
 
     def __init__(self, tokenizer: Any, context_length: int) -> None:
         if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):

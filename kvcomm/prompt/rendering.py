@@ -18,7 +18,7 @@ _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "desc
 _TOOL = {"type": "function", "function": {"name": "look_up", "description": "A trial.", "parameters": _PARAMETERS}}
 
 
-class Takes(NamedTuple):
+class TemplateFeatures(NamedTuple):
     """What a template was found to do with sample messages."""
 
     parts: bool  # it shows only content that comes as a list of parts, as those of models that see images may
@@ -27,12 +27,12 @@ class Takes(NamedTuple):
 
 
 class Renderer:
-    """It follows the tokenizer, whose template may be set at any time."""
+    """A renderer of chats as text. It follows the tokenizer, whose template may be set at any time."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._first = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-        self._takes: dict[str, Takes] = {}  # by template
+        self._takes: dict[str, TemplateFeatures] = {}  # by template
         self._told_of_tools = False
 
     def __call__(
@@ -62,13 +62,13 @@ class Renderer:
         return [] if self.has_template else self._first
 
     @property
-    def takes(self) -> Takes:
+    def takes(self) -> TemplateFeatures:
         if (template := str(self._tokenizer.chat_template)) not in self._takes:
             parts = not self._shows([_USER], False) and self._shows([_USER], True)
             # One that refuses a user's message too has some other fault, and its own error says which.
             system = self._shows([_SYSTEM, _USER], parts) or not self._shows([_USER], parts)
             tools = self._tried([_USER], parts, [_TOOL]) != self._tried([_USER], parts)
-            self._takes[template] = Takes(parts, system, tools)
+            self._takes[template] = TemplateFeatures(parts, system, tools)
         return self._takes[template]
 
     def _apply(

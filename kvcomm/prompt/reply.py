@@ -7,7 +7,7 @@ from tokenizers.decoders import DecodeStream
 
 
 class ReplyText:
-    """Gives out text once it is final: never half a character, or what may become a stop string."""
+    """An incremental detokeniser. It gives out only final text: never half a character, or a stop string's start."""
 
     def __init__(self, backend: Tokenizer, stop: Sequence[str]) -> None:
         self.text = ""

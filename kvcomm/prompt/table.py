@@ -1,4 +1,4 @@
-"""The table under every index."""
+"""A multimap, which every index is built on."""
 
 from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ Item = TypeVar("Item")
 
 
 class Table(Generic[Item]):
-    """Holds many items under a key, oldest first, so that removing one never hides another.
+    """A map with many items under a key, oldest first, so that removing one never hides another.
 
     Each entry has a position: where in the item its key stands.
     """

@@ -16,7 +16,7 @@ _BLOCK = (
 )
 
 
-class Shown(Protocol):
+class SpanLike(Protocol):
     """A span of a prompt."""
 
     @property
@@ -34,7 +34,7 @@ class Shown(Protocol):
 
 
 def call_html(
-    agent: str, policy: str, spans: Sequence[Shown], ttft: float | None = None, reply: str | None = None
+    agent: str, policy: str, spans: Sequence[SpanLike], ttft: float | None = None, reply: str | None = None
 ) -> str:
     legend = (
         f'<span style="{style};color:#111;padding:0 4px">'
@@ -51,7 +51,7 @@ def call_html(
     )
 
 
-def _span(span: Shown) -> str:
+def _span(span: SpanLike) -> str:
     about = f"{span.kind}, tokens {span.start} to {span.end - 1}"
     about += f", stored by {span.producer}" if span.producer else ""
     about += f": {span.reason}" if span.reason else ""

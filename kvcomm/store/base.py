@@ -1,31 +1,24 @@
-"""The storage interface."""
+"""The public storage interface. It checks arguments, and leaves the work to a `TierStack`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from itertools import compress, takewhile
-from typing import Self, TypedDict
-from urllib.parse import quote
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from kvcomm.errors import InvalidRequest
-from kvcomm.store.encoding import DTYPES
+from kvcomm.errors import ConfigError, InvalidRequest
+from kvcomm.store.encoding import DTYPES, escaped
 from kvcomm.store.pool import PagePool
+from kvcomm.store.stack import TierStack
+from kvcomm.store.tier import Keys, Tier, TierStats
 
 _LONGEST_KEY = 240  # characters once it is percent-encoded, so that it makes a file's name
 _MOST_DIMENSIONS = 32
 
-Keys = Sequence[str]
-
-
-class TierStats(TypedDict):
-    name: str
-    location: str
-    available: bool
-    bytes: int
-    cap: int
-    faults: int
+_STACKS = WeakKeyDictionary["KVStore", TierStack]()
 
 
 class KVStore(ABC):
@@ -37,6 +30,10 @@ class KVStore(ABC):
     """
 
     _pool: PagePool | None = None
+
+    @abstractmethod
+    def __init__(self) -> None:
+        """It calls `_open`."""
 
     def get(self, key: str) -> Tensor | None:
         """A tensor on the CPU that is the caller's own."""
@@ -50,22 +47,17 @@ class KVStore(ABC):
         return bool(self.batch_exists([key]))
 
     def batch_get(self, keys: Keys, prefix_keys: Keys = ()) -> list[Tensor | None]:
-        keys = _checked_keys(keys)
-        return self._read(keys, [None] * len(keys), _checked_keys(prefix_keys))
+        return self._stack.read(_checked_keys(keys), None, _checked_keys(prefix_keys))
 
     def batch_set(self, keys: Keys, values: Iterable[Tensor], prefix_keys: Keys = ()) -> list[bool]:
         keys, prefix_keys = _checked_keys(keys), _checked_keys(prefix_keys)
-        values = _checked_values(keys, values)
-        self._touch(prefix_keys)
-        written = self._set(keys, values)
-        self._touch([*prefix_keys, *compress(keys, written)])
-        return written
+        return self._stack.put(keys, _checked_values(keys, values), prefix_keys)
 
     def batch_exists(self, keys: Keys, prefix_keys: Keys = ()) -> int:
         """How many keys exist in a row, from the first."""
         keys = _checked_keys(keys)
-        self._touch(_checked_keys(prefix_keys))
-        return sum(takewhile(bool, self._has(keys)))
+        self._stack.touch(_checked_keys(prefix_keys))
+        return sum(takewhile(bool, self._stack.has(keys)))
 
     def register_pool(self, pool: PagePool) -> None:
         if not isinstance(pool, PagePool):
@@ -75,7 +67,7 @@ class KVStore(ABC):
     def batch_get_pages(self, keys: Keys, pages: Iterable[int], prefix_keys: Keys = ()) -> list[bool]:
         """Read each key into a page of the pool. Where the result is False, the page may hold anything."""
         keys = _checked_keys(keys)
-        found = self._read(keys, self._pages(keys, pages), _checked_keys(prefix_keys))
+        found = self._stack.read(keys, self._pages(keys, pages), _checked_keys(prefix_keys))
         return [value is not None for value in found]
 
     def batch_set_pages(self, keys: Keys, pages: Iterable[int], prefix_keys: Keys = ()) -> list[bool]:
@@ -84,38 +76,41 @@ class KVStore(ABC):
 
     def delete(self, keys: Keys) -> int:
         """Remove keys, pinned or not. Returns how many were there."""
-        self._pin(keys := _checked_keys(keys), False)
-        return sum(self._delete(keys))
+        return sum(self._stack.delete(_checked_keys(keys)))
 
     def pin(self, keys: Keys) -> int:
         """Keep those that exist from eviction, for every process. Returns how many weren't pinned yet."""
-        return sum(self._pin(_checked_keys(keys), True))
+        return sum(self._stack.pin(_checked_keys(keys), True))
 
     def unpin(self, keys: Keys) -> int:
-        return sum(self._pin(_checked_keys(keys), False))
+        return sum(self._stack.pin(_checked_keys(keys), False))
 
-    @abstractmethod
     def keys(self, prefix: str = "") -> list[str]:
         """Those that start with `prefix`, sorted."""
+        return self._stack.keys(prefix)
 
-    @abstractmethod
     def clear(self) -> None:
         """Remove every key, pinned or not, and nothing that kvcomm didn't write."""
+        self._stack.clear()
 
-    @abstractmethod
     def verify(self) -> list[str]:
         """Read every value, and remove the damaged. Returns their keys."""
+        return self._stack.verify()
 
-    @abstractmethod
     def stats(self) -> list[TierStats]:
         """One for each tier, fastest first."""
+        return self._stack.stats()
 
-    def flush(self) -> None:  # noqa: B027 (a single tier has no background writes)
+    def flush(self) -> None:
         """Wait for background writes."""
+        self._stack.writes.flush()
 
-    @abstractmethod
     def close(self) -> None:
         """Finish background writes, and let go of connections. What is stored stays."""
+        self._stack.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(repr(tier.backend.location) for tier in self._stack.tiers)})"
 
     def __enter__(self) -> Self:
         return self
@@ -123,32 +118,8 @@ class KVStore(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @abstractmethod
-    def _get(self, keys: Keys, targets: Sequence[Tensor | None] | None = None) -> list[Tensor | None]:
-        """Read, each value into its target if it has one. It counts as no use."""
-
-    @abstractmethod
-    def _set(self, keys: Keys, values: Sequence[Tensor]) -> list[bool]: ...
-
-    @abstractmethod
-    def _has(self, keys: Keys) -> list[bool]: ...
-
-    @abstractmethod
-    def _touch(self, keys: Keys) -> None:
-        """Count keys as just used. The first becomes the most recent."""
-
-    @abstractmethod
-    def _delete(self, keys: Keys) -> list[bool]:
-        """A pin stays, for when the key is written again."""
-
-    @abstractmethod
-    def _pin(self, keys: Keys, pinned: bool) -> list[bool]:
-        """Returns which were changed."""
-
-    def _read(self, keys: Keys, targets: Sequence[Tensor | None], prefix_keys: Keys) -> list[Tensor | None]:
-        values = self._get(keys, targets)
-        self._touch([*prefix_keys, *(key for key, value in zip(keys, values, strict=True) if value is not None)])
-        return values
+    def _open(self, *tiers: Tier) -> None:
+        self._stack = _STACKS[self] = TierStack(tiers)
 
     def _pages(self, keys: Keys, pages: Iterable[int]) -> list[Tensor]:
         if self._pool is None:
@@ -159,8 +130,25 @@ class KVStore(ABC):
         return views
 
 
-def escaped(key: str) -> str:
-    return quote(key, safe="")
+class TieredStore(KVStore):
+    """Stores from fastest to slowest, each under its own cap.
+
+    A write goes to the first at once, and to the others in the background. What is read from a later one is promoted:
+    copied to those before it, also in the background.
+    """
+
+    def __init__(self, tiers: Iterable[KVStore]) -> None:
+        given = list(tiers) if isinstance(tiers, Iterable) else []
+        if not given or not all(isinstance(each, KVStore) for each in given):
+            raise ConfigError("a TieredStore takes a list of one store or more")
+        self._open(*(tier for each in given for tier in stack_of(each).tiers))
+
+
+def stack_of(store: KVStore) -> TierStack:
+    """What the rest of kvcomm works with. It is no member of the store, because those are public."""
+    if store not in _STACKS:
+        raise ConfigError(f"expected one of kvcomm's stores, got {type(store).__name__}")
+    return _STACKS[store]
 
 
 def _checked_keys(keys: object) -> list[str]:

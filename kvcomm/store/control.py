@@ -5,25 +5,25 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
-from kvcomm.backends.hf.loading import ModelSource
-from kvcomm.backends.hf.tools import tool_schemas
 from kvcomm.errors import InvalidRequest, ModelError, Unavailable
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Tokens
-from kvcomm.store.base import KVStore, TierStats
-from kvcomm.store.keys import CHUNK_TOKENS, MOST_TOKENS, Space, checked_ids, checked_space
+from kvcomm.store.base import KVStore, stack_of
+from kvcomm.store.keys import CHUNK_TOKENS, MOST_TOKENS, KeySpace, checked_ids, checked_space
 from kvcomm.store.models import Registration, choose, registered
 from kvcomm.store.opening import Where, open_store
-from kvcomm.store.places import Held, Place, TierPlace
 from kvcomm.store.prefixes import Chain
-from kvcomm.store.tiers import tiers_of
+from kvcomm.store.tier import TierStats
+from kvcomm.store.tier_control import Held, StoreTierControl, TierControl
 
 _MOST_CHARACTERS = 16 * MOST_TOKENS
 
 Content = Any  # text, chat messages, or token ids as a list, an array or a tensor
 
 
-class Whose(TypedDict, total=False):
+class ContentOptions(TypedDict, total=False):
+    """The keywords that go with content."""
+
     model: str | None
     salt: str | None
     world_size: int
@@ -33,6 +33,8 @@ class Whose(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of an operation on some content."""
+
     tokens: int
     chunks: int  # whole ones; without any, nothing was done
     changed: int = 0  # keys, and an engine's segments
@@ -40,7 +42,7 @@ class Outcome:
 
 
 class CacheControl:
-    """Looks after a store, given as one or as `open_store` takes it. A chat's `cache` also has its engine's memory.
+    """Control of a store, given as one or as `open_store` takes it. A chat's `cache` also has its engine's memory.
 
     Content is token ids, chat messages, or text, which is tokenised as it stands. With it go these keywords:
         model: a registered name, or the start of an id; it isn't needed if the store has one model
@@ -56,46 +58,46 @@ class CacheControl:
         self._codec = None if tokenizer is None else ChatCodec(tokenizer, MOST_TOKENS)
         self._codecs: dict[str, ChatCodec] = {}
 
-    def lookup(self, content: Content, **whose: Unpack[Whose]) -> Outcome:
+    def lookup(self, content: Content, **options: Unpack[ContentOptions]) -> Outcome:
         """It changes nothing, not even the order of eviction."""
-        return self._do(content, whose, lambda _: 0)
+        return self._do(content, options, lambda _: 0)
 
-    def load(self, content: Content, **whose: Unpack[Whose]) -> Outcome:
+    def load(self, content: Content, **options: Unpack[ContentOptions]) -> Outcome:
         """Copy what is stored of it to the fastest tier."""
-        return self._do(content, whose, self._load)
+        return self._do(content, options, self._load)
 
-    def pin(self, content: Content, *, tier: str | None = None, **whose: Unpack[Whose]) -> Outcome:
+    def pin(self, content: Content, *, tier: str | None = None, **options: Unpack[ContentOptions]) -> Outcome:
         """Keep what is stored of it from eviction, in one tier or in all. One `unpin` undoes any number of pins."""
-        places = self._named(tier)
-        return self._do(content, whose, lambda chain: sum(place.pin(chain, True) for place in places))
+        controls = self._named(tier)
+        return self._do(content, options, lambda chain: sum(each.pin(chain, True) for each in controls))
 
-    def unpin(self, content: Content, *, tier: str | None = None, **whose: Unpack[Whose]) -> Outcome:
-        places = self._named(tier)
-        return self._do(content, whose, lambda chain: sum(place.pin(chain, False) for place in places))
+    def unpin(self, content: Content, *, tier: str | None = None, **options: Unpack[ContentOptions]) -> Outcome:
+        controls = self._named(tier)
+        return self._do(content, options, lambda chain: sum(each.pin(chain, False) for each in controls))
 
-    def move(self, content: Content, to: str, **whose: Unpack[Whose]) -> Outcome:
+    def move(self, content: Content, to: str, **options: Unpack[ContentOptions]) -> Outcome:
         """Copy it to one tier of the store, with its pins, and then remove it from the others."""
-        target = _pick(self._tiers(), to)
+        target = _pick(self._store_tiers(), to)
 
         def move(chain: Chain) -> int:
-            others = [place for place in self._tiers().values() if place.tier is not target.tier]
-            return sum(place.move_to(target, chain) for place in others)
+            others = [each for each in self._store_tiers().values() if each.tier is not target.tier]
+            return sum(each.move_to(target, chain) for each in others)
 
-        return self._do(content, whose, move)
+        return self._do(content, options, move)
 
     def evict(
-        self, content: Content, *, tier: str | None = None, force: bool = False, **whose: Unpack[Whose]
+        self, content: Content, *, tier: str | None = None, force: bool = False, **options: Unpack[ContentOptions]
     ) -> Outcome:
         """Remove it from one tier or from all. What is pinned stays, unless `force` is set."""
-        places = self._named(tier)
-        return self._do(content, whose, lambda chain: sum(place.evict(chain, force) for place in places))
+        controls = self._named(tier)
+        return self._do(content, options, lambda chain: sum(each.evict(chain, force) for each in controls))
 
     def clear(self, tier: str | None = None) -> None:
         """Remove everything from one tier or from all: every model, salt and pin, and what was learned."""
-        places = self._named(tier)
+        controls = self._named(tier)
         self._settle()
-        for place in places:
-            place.clear()
+        for each in controls:
+            each.clear()
 
     def verify(self) -> list[str]:
         """Read all of the store, and remove what is damaged. Returns those keys."""
@@ -113,7 +115,7 @@ class CacheControl:
         """For KV that another program stores under `resolve_keys(ids, model)`. An engine registers its own model."""
         space = checked_space(model, None, world_size, mla)
         registration = Registration(name=model, id=model, world_size=space.world_size, mla=mla)
-        if not any([registration.write(place.tier) for place in self._tiers().values()]):  # noqa: C419 (each is written)
+        if not any([registration.write(each.tier) for each in self._store_tiers().values()]):  # noqa: C419 (each is written)
             raise Unavailable("no tier of the store took the registration")
 
     def close(self) -> None:
@@ -127,21 +129,25 @@ class CacheControl:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tiers(self) -> dict[str, TierPlace]:
-        return {name: TierPlace(tier) for name, tier in tiers_of(self._store).items()} if self._store else {}
+    def _store_tiers(self) -> dict[str, StoreTierControl]:
+        return (
+            {name: StoreTierControl(tier) for name, tier in stack_of(self._store).by_name().items()}
+            if self._store
+            else {}
+        )
 
-    def _places(self) -> Mapping[str, Place]:
-        return self._tiers()
+    def _tiers(self) -> Mapping[str, TierControl]:
+        return self._store_tiers()
 
-    def _named(self, tier: str | None) -> list[Place]:
-        return list(self._places().values()) if tier is None else [_pick(self._places(), tier)]
+    def _named(self, tier: str | None) -> list[TierControl]:
+        return list(self._tiers().values()) if tier is None else [_pick(self._tiers(), tier)]
 
     def _registered(self) -> list[Registration]:
         """Of the tiers that can be reached, unless they know of none."""
         found, fault = list[Registration](), None
-        for place in self._tiers().values():
+        for each in self._store_tiers().values():
             try:
-                found += place.tier._surely(partial(registered, place.tier))
+                found += each.tier.strictly(partial(registered, each.tier))
             except Unavailable as error:
                 fault = error
         if fault and not found:
@@ -154,49 +160,53 @@ class CacheControl:
             self._store.flush()
 
     def _load(self, chain: Chain) -> int:
-        first, *others = self._tiers().values()
-        return sum(place.copy_to(first, chain) for place in others)
+        first, *others = self._store_tiers().values()
+        return sum(each.copy_to(first, chain) for each in others)
 
-    def _resolve(self, content: Content, whose: Whose, space: Space) -> Chain:
+    def _resolve(self, content: Content, options: ContentOptions, space: KeySpace) -> Chain:
         """`space` lacks its model."""
         ids = None if _needs_tokenizer(content) else checked_ids(content)
-        found = self._model(whose.get("model"), space.world_size)
-        tokens = self._tokenise(content, found, whose) if ids is None else ids
+        found = self._model(options.get("model"), space.world_size)
+        tokens = self._tokenise(content, found, options) if ids is None else ids
         return Chain(replace(space, model=found.id, mla=found.mla), tokens)
 
     def _model(self, model: str | None, world_size: int) -> Registration:
         return choose(self._registered(), model, world_size)
 
-    def _do(self, content: Content, whose: Whose, action: Callable[[Chain], int]) -> Outcome:
-        if unknown := whose.keys() - Whose.__annotations__.keys():
+    def _do(self, content: Content, options: ContentOptions, action: Callable[[Chain], int]) -> Outcome:
+        if unknown := options.keys() - ContentOptions.__annotations__.keys():
             raise InvalidRequest(
-                f"unknown keyword {min(unknown)!r}; content goes with {', '.join(Whose.__annotations__)}"
+                f"unknown keyword {min(unknown)!r}; content goes with {', '.join(ContentOptions.__annotations__)}"
             )
-        model = whose.get("model")
-        space = checked_space("any" if model is None else model, whose.get("salt"), whose.get("world_size", 1))
-        chain = self._resolve(content, whose, space)
+        model = options.get("model")
+        space = checked_space("any" if model is None else model, options.get("salt"), options.get("world_size", 1))
+        chain = self._resolve(content, options, space)
         if not (chunks := len(chain.tokens) // CHUNK_TOKENS):
-            return Outcome(len(chain.tokens), 0, tiers=dict.fromkeys(self._places(), Held()))
+            return Outcome(len(chain.tokens), 0, tiers=dict.fromkeys(self._tiers(), Held()))
         self._settle()
         changed = action(chain)
         return Outcome(
-            len(chain.tokens), chunks, changed, {name: each.held(chain) for name, each in self._places().items()}
+            len(chain.tokens), chunks, changed, {name: each.held(chain) for name, each in self._tiers().items()}
         )
 
-    def _tokenise(self, content: Content, model: Registration, whose: Whose) -> Tokens:
+    def _tokenise(self, content: Content, model: Registration, options: ContentOptions) -> Tokens:
         if isinstance(content, str) and len(content) > _MOST_CHARACTERS:
             raise InvalidRequest(f"the text has {len(content):,} characters, and the most is {_MOST_CHARACTERS:,}")
         codec = self._codec_of(model)
         if isinstance(content, str):
             return checked_ids(codec.encode_rendered(content))
+        from kvcomm.tokenization import tool_schemas
+
         return codec.encode_chat(
-            content, tool_schemas(whose.get("tools")), None, whose.get("chat_template_kwargs")
+            content, tool_schemas(options.get("tools")), None, options.get("chat_template_kwargs")
         ).tokens
 
     def _codec_of(self, model: Registration) -> ChatCodec:
         if not self._codec and model.name not in self._codecs:
+            from kvcomm.tokenization import load_tokenizer
+
             try:
-                self._codecs[model.name] = ChatCodec(ModelSource.of(model.name).tokenizer(), MOST_TOKENS)
+                self._codecs[model.name] = ChatCodec(load_tokenizer(model.name), MOST_TOKENS)
             except ModelError as error:
                 raise Unavailable(f"text needs the model's tokenizer, or else give token ids: {error}") from None
         return self._codec or self._codecs[model.name]
@@ -207,7 +217,7 @@ def _needs_tokenizer(content: object) -> bool:
     return messages or isinstance(content, str)
 
 
-def _pick(places: Mapping[str, Any], name: object) -> Any:
-    if not isinstance(name, str) or name.strip().lower() not in places:
-        raise InvalidRequest(f"there is no tier {name!r:.60}; there is {', '.join(places) or 'no store'}")
-    return places[name.strip().lower()]
+def _pick(controls: Mapping[str, Any], name: object) -> Any:
+    if not isinstance(name, str) or name.strip().lower() not in controls:
+        raise InvalidRequest(f"there is no tier {name!r:.60}; there is {', '.join(controls) or 'no store'}")
+    return controls[name.strip().lower()]

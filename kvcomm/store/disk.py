@@ -22,9 +22,9 @@ from filelock import FileLock
 
 from kvcomm.errors import ConfigError
 from kvcomm.locations import DEFAULT_TIMEOUT, read_size, read_timeout
-from kvcomm.store.base import Keys, escaped
-from kvcomm.store.encoding import VERSION, Blob, Damaged, decode, encode, size_of
-from kvcomm.store.tier import Medium, Tier
+from kvcomm.store.base import KVStore
+from kvcomm.store.encoding import VERSION, Blob, Damaged, decode, encode, escaped
+from kvcomm.store.tier import Keys, StorageBackend, Tier
 
 _DEFAULT_CAP = 50 * 10**9
 _SUFFIX = ".safetensors"
@@ -33,8 +33,8 @@ _TRIMMED_TO = 0.9  # of the cap, because finding the oldest files means listing 
 _ABANDONED = 60  # seconds, after which an unfinished file is a killed writer's
 
 
-class DiskStore(Tier):
-    """It keeps its files in `folder`/kvcomm-v1, and at most `cap` of them: bytes, or a size such as "20GB".
+class DiskStore(KVStore):
+    """A store in `folder`/kvcomm-v1, whose files take at most `cap`: bytes, or a size such as "20GB".
 
     Without a cap, it has the one that it was last written with, or 50 GB. A writer waits `timeout` seconds for another.
     """
@@ -45,7 +45,7 @@ class DiskStore(Tier):
         if not isinstance(folder, str | PathLike) or not str(folder).strip() or "\0" in str(folder):
             raise ConfigError(f"expected the path of a folder, got {folder!r:.60}")
         path, limit = Path(os.path.expanduser(folder)).absolute(), None if cap is None else read_size(cap)
-        super().__init__(_Folder(path, limit, read_timeout(timeout)))
+        self._open(Tier(_DiskBackend(path, limit, read_timeout(timeout))))
 
 
 @dataclass
@@ -54,7 +54,7 @@ class _Account:
     cap: int
 
 
-class _Folder(Medium):
+class _DiskBackend(StorageBackend):
     kind = "disk"
     faults = (OSError,)
 
@@ -91,7 +91,7 @@ class _Folder(Medium):
                 with open(staged[key], "wb") as file:
                     file.writelines(blob)
             with self._account() as account:
-                growth = {key: _rounded(size_of(blob)) - _size(self._path(key)) for key, blob in blobs.items()}
+                growth = {key: _rounded(sum(map(len, blob))) - _size(self._path(key)) for key, blob in blobs.items()}
                 fitting = self._make_room(account, growth)
                 self._save(account)  # first, so that a kill leaves it too high and never too low
                 for key in fitting:

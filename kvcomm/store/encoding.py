@@ -6,8 +6,11 @@ The header is written and read here, because the safetensors library can neither
 import json
 from io import SEEK_END, BytesIO, FileIO
 from math import prod
+from typing import TypeVar
+from urllib.parse import quote
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 from xxhash import xxh3_128
 
@@ -39,6 +42,7 @@ Blob = list[memoryview]
 """An encoded value, in pieces that point into the tensor."""
 
 Readable = FileIO | BytesIO
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Damaged(Exception):
@@ -85,8 +89,8 @@ def decode(key: str, file: Readable, target: Tensor | None = None) -> Tensor | N
     return value
 
 
-def size_of(blob: Blob) -> int:
-    return sum(map(len, blob))
+def escaped(key: str) -> str:
+    return quote(key, safe="")
 
 
 def as_tensor(data: bytes) -> Tensor:
@@ -95,6 +99,13 @@ def as_tensor(data: bytes) -> Tensor:
 
 def as_bytes(value: Tensor) -> bytes:
     return b"".join(_memory_of(value))
+
+
+def read_json(model: type[_Model], value: Tensor | None) -> _Model | None:
+    try:
+        return None if value is None else model.model_validate(json.loads(as_bytes(value)))
+    except ValueError:  # which pydantic's errors are too
+        return None
 
 
 def _checksum_of(key: str, value: Tensor) -> xxh3_128:

@@ -29,8 +29,8 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Space:
-    """All but the tokens that decides the bytes of KV. No key of one space is a key of another."""
+class KeySpace:
+    """A namespace of keys: all but the tokens that decides the bytes of KV. No key is in two of them."""
 
     model: str
     salt: str = ""
@@ -103,7 +103,7 @@ def resolve_keys(
     return list(map(space.chunk_keys, space.chain(tokens, int(chunk_tokens))[1:]))
 
 
-def checked_space(model: object, salt: object, world_size: Any, mla: object = False) -> Space:
+def checked_space(model: object, salt: object, world_size: Any, mla: object = False) -> KeySpace:
     if not isinstance(model, str) or not model.strip():
         raise InvalidRequest(f"model must be a name, got {model!r:.60}")
     if not isinstance(salt, str | None):
@@ -111,7 +111,7 @@ def checked_space(model: object, salt: object, world_size: Any, mla: object = Fa
     if not isinstance(mla, bool):
         raise InvalidRequest(f"mla must be True or False, got {mla!r:.60}")
     _check_count("world_size", world_size, _MOST_RANKS)
-    return Space(model, salt or "", "", int(world_size), mla)
+    return KeySpace(model, salt or "", "", int(world_size), mla)
 
 
 def is_count(value: object, most: float = inf) -> bool:

@@ -6,21 +6,21 @@ from collections.abc import Container, Iterable, Mapping
 from io import BytesIO
 
 from kvcomm.locations import read_size
-from kvcomm.store.base import Keys
+from kvcomm.store.base import KVStore
 from kvcomm.store.encoding import Blob
-from kvcomm.store.tier import Medium, Tier
+from kvcomm.store.tier import Keys, StorageBackend, Tier
 
 _DEFAULT_CAP = 10**9
 
 
-class MemoryStore(Tier):
-    """It holds at most `cap`: bytes, or a size such as "2GB". The default is 1 GB."""
+class MemoryStore(KVStore):
+    """A store in host memory. It holds at most `cap`: bytes, or a size such as "2GB". The default is 1 GB."""
 
     def __init__(self, cap: int | str | None = None) -> None:
-        super().__init__(_Memory(_DEFAULT_CAP if cap is None else read_size(cap)))
+        self._open(Tier(_MemoryBackend(_DEFAULT_CAP if cap is None else read_size(cap))))
 
 
-class _Memory(Medium):
+class _MemoryBackend(StorageBackend):
     kind = location = "memory"
 
     def __init__(self, cap: int) -> None:

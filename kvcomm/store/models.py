@@ -5,19 +5,21 @@ from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from kvcomm.cache.layout import KVLayout
 from kvcomm.errors import InvalidRequest, Unavailable
-from kvcomm.store.base import KVStore
-from kvcomm.store.encoding import as_bytes, as_tensor
+from kvcomm.store.encoding import as_tensor, read_json
 from kvcomm.store.keys import CHUNK_TOKENS
+from kvcomm.store.tier import Tier
 
 _KIND = "model/"
 _SHORTEST_ID = 8
 
 
 class Registration(BaseModel, frozen=True):
+    """A model's identity and KV layout, as a store has them."""
+
     name: str
     id: str
     world_size: int = 1
@@ -42,23 +44,18 @@ class Registration(BaseModel, frozen=True):
     def key(self) -> str:
         return _KIND + sha256(json.dumps([self.name, self.id, self.world_size]).encode()).hexdigest()[:40]
 
-    def write(self, store: KVStore) -> bool:
+    def write(self, tier: Tier) -> bool:
         """If it isn't there. It is pinned, because it is small and nothing else of the model is found without it."""
-        if store.get(self.key) is not None:
+        if tier.get([self.key])[0] is not None:
+            tier.touch([self.key])
             return True
-        written = store.set(self.key, as_tensor(json.dumps(self.model_dump()).encode()))
-        store.pin([self.key])
+        (written,) = tier.put([self.key], [as_tensor(json.dumps(self.model_dump()).encode())])
+        tier.pin([self.key], True)
         return written
 
 
-def registered(store: KVStore) -> list[Registration]:
-    found = []
-    for value in store._get(store.keys(_KIND)):
-        try:
-            found += [] if value is None else [Registration.model_validate(json.loads(as_bytes(value)))]
-        except (ValidationError, ValueError):
-            continue
-    return found
+def registered(tier: Tier) -> list[Registration]:
+    return [each for value in tier.get(tier.keys(_KIND)) if (each := read_json(Registration, value))]
 
 
 def choose(models: Iterable[Registration], model: str | None, world_size: int) -> Registration:

@@ -1,14 +1,13 @@
-"""From what a user types to a store."""
+"""Opening a store from its location."""
 
 from collections.abc import Sequence
 from os import PathLike
 
 from kvcomm.locations import DEFAULT_TIMEOUT, Location, read_locations
-from kvcomm.store.base import KVStore
+from kvcomm.store.base import KVStore, TieredStore
 from kvcomm.store.disk import DiskStore
 from kvcomm.store.memory import MemoryStore
 from kvcomm.store.redis import RedisStore
-from kvcomm.store.tiers import TieredStore
 
 Where = str | PathLike[str] | Sequence[str | PathLike[str]]
 

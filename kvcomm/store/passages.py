@@ -8,17 +8,17 @@ from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt
 from torch import Tensor
 
 from kvcomm.cache.index import MIN_RUN
 from kvcomm.prompt.index import Hit, RunIndex
 from kvcomm.prompt.tokens import Tokens
-from kvcomm.store.base import Keys, KVStore
 from kvcomm.store.blocks import Block
-from kvcomm.store.encoding import as_bytes, as_tensor
-from kvcomm.store.keys import GRAM, Space, packed
+from kvcomm.store.encoding import as_tensor, read_json
+from kvcomm.store.keys import GRAM, KeySpace, packed
 from kvcomm.store.lists import Entry, read_lists
+from kvcomm.store.tier import Keys, Tier
 
 _KIND = "passage"
 
@@ -34,6 +34,8 @@ class _Record(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Passage:
+    """A stored run of tokens, and where its KV is."""
+
     key: str
     tokens: Tokens
     start: int
@@ -48,7 +50,7 @@ class Passage:
         """The keys that its record refers to."""
         return [*(block.key for block in self.blocks), *([self.salience] if self.salience else [])]
 
-    def marks(self, space: Space) -> list[Entry]:
+    def marks(self, space: KeySpace) -> list[Entry]:
         name = bytes.fromhex(self.key.removeprefix(f"{_KIND}/"))
         return [Entry(key, name) for key in dict.fromkeys(key for _, key in space.marks(self.tokens))]
 
@@ -57,34 +59,32 @@ class Passage:
         return as_tensor(json.dumps({**fields, "tokens": self.tokens.tolist()}).encode())
 
 
-def passage_key(space: Space, tokens: Tokens, preloaded: bool) -> str:
+def passage_key(space: KeySpace, tokens: Tokens, preloaded: bool) -> str:
     """It depends on the text alone, so that a text has one base however many read it."""
     return space.key(_KIND, bytes([preloaded]), packed(tokens))
 
 
-def read_passages(store: KVStore, keys: Keys) -> Iterator[Passage]:
-    for key, value in zip(keys, store._get(keys), strict=True):
-        if value is not None:
-            try:
-                record = _Record.model_validate(json.loads(as_bytes(value)))
-            except (ValidationError, ValueError):
-                continue
+def read_passages(tier: Tier, keys: Keys) -> Iterator[Passage]:
+    for key, value in zip(keys, tier.get(keys), strict=True):
+        if record := read_json(_Record, value):
             yield Passage(key, **{**dict(record), "tokens": np.array(record.tokens, dtype=np.int64)})
 
 
-def whole(store: KVStore, passages: Iterable[Passage]) -> list[Passage]:
+def complete(tier: Tier, passages: Iterable[Passage]) -> list[Passage]:
     """Those that have lost no part."""
     listed = list(passages)
     parts = list(dict.fromkeys(key for passage in listed for key in passage.parts))
-    present = set(compress(parts, store._has(parts)))
+    present = set(compress(parts, tier.has(parts)))
     return [passage for passage in listed if present.issuperset(passage.parts)]
 
 
-def marked(store: KVStore, space: Space, tokens: Tokens, wanted: npt.NDArray[np.bool_] | None = None) -> list[Passage]:
+def find_passages(
+    tier: Tier, space: KeySpace, tokens: Tokens, wanted: npt.NDArray[np.bool_] | None = None
+) -> list[Passage]:
     """The passages that share a mark with the `wanted` positions. The work doesn't grow with the store."""
     keys = dict.fromkeys(key for at, key in space.marks(tokens) if wanted is None or wanted[at : at + GRAM].any())
-    names = dict.fromkeys(name for names in read_lists(store, list(keys)) for name in names)
-    return list(read_passages(store, [f"{_KIND}/{name.hex()}" for name in names]))
+    names = dict.fromkeys(name for names in read_lists(tier, list(keys)) for name in names)
+    return list(read_passages(tier, [f"{_KIND}/{name.hex()}" for name in names]))
 
 
 def runs_of(passages: Iterable[Passage], tokens: Tokens, within: Iterable[range]) -> list[Hit[Passage]]:

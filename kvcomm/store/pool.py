@@ -13,7 +13,7 @@ from kvcomm.store.keys import is_count
 
 
 class PagePool:
-    """`pages` pages of one `shape`, whose first dimension is the layer. It is pinned where there is a GPU.
+    """Host memory for `pages` pages of one `shape`, [layers, ...]. It is pinned where there is a GPU.
 
     `tensor` is [pages, layers, ...] if the layout is "page_first", and [layers, pages, ...] if it is "layer_first".
     A page is stored the same way from either.

@@ -8,10 +8,11 @@ from functools import cached_property
 from itertools import compress, takewhile
 
 from kvcomm.prompt.tokens import Tokens, common_length
-from kvcomm.store.base import KVStore
 from kvcomm.store.blocks import Block
-from kvcomm.store.keys import CHUNK_TOKENS, Space, link, packed, unpacked
+from kvcomm.store.keys import CHUNK_TOKENS, KeySpace, link, packed, unpacked
 from kvcomm.store.lists import Entry, read_lists
+from kvcomm.store.stack import TierStack
+from kvcomm.store.tier import Tier
 
 BRANCH_TOKENS = 16
 _PADDING = b"\xff" * 4  # no token has this id
@@ -20,7 +21,7 @@ _PADDING = b"\xff" * 4  # no token has this id
 class Chain:
     """A sequence's chunks. The last may be short."""
 
-    def __init__(self, space: Space, tokens: Tokens) -> None:
+    def __init__(self, space: KeySpace, tokens: Tokens) -> None:
         self.space, self.tokens = space, tokens
         self._parents = space.chain(tokens)
 
@@ -36,17 +37,17 @@ class Chain:
     def branch(self, block: Block) -> Entry | None:
         return self._branch(block.start, self._chunk(block.start))
 
-    def stored(self, store: KVStore, known: int = 0) -> tuple[list[Block], int]:
+    def stored(self, store: Tier | TierStack, known: int = 0) -> tuple[list[Block], int]:
         """The blocks that continue the first `known` tokens, and how many tokens there are with them."""
         ahead = self.blocks[known // CHUNK_TOKENS : len(self.tokens) // CHUNK_TOKENS]
-        found = ahead[: sum(takewhile(bool, store._has([block.key for block in ahead])))]
+        found = ahead[: sum(takewhile(bool, store.has([block.key for block in ahead])))]
         start = (known // CHUNK_TOKENS + len(found)) * CHUNK_TOKENS
         if shared := self.sharing(store, start):
             length, block, _ = max(shared)
             return [*found, block], start + length
         return found, start
 
-    def sharing(self, store: KVStore, start: int) -> list[tuple[int, Block, Entry]]:
+    def sharing(self, store: Tier | TierStack, start: int) -> list[tuple[int, Block, Entry]]:
         """The stored chunks at `start` that begin as this sequence does there, each with the length of that."""
         if not (branch := self._branch(start, own := self._chunk(start))):
             return []
@@ -55,7 +56,7 @@ class Chain:
             tokens = unpacked(item)
             tokens = tokens[tokens < 1 << 31]
             options.append((common_length(own, tokens), self._block(start, tokens), Entry(branch.key, item)))
-        return list(compress(options, store._has([block.key for _, block, _ in options])))
+        return list(compress(options, store.has([block.key for _, block, _ in options])))
 
     def _chunk(self, start: int) -> Tokens:
         return self.tokens[start : start + CHUNK_TOKENS]

@@ -13,9 +13,9 @@ from typing import Any
 
 from kvcomm.errors import ConfigError, first_line
 from kvcomm.locations import DEFAULT_TIMEOUT, read_size, read_timeout, redacted
-from kvcomm.store.base import Keys
+from kvcomm.store.base import KVStore
 from kvcomm.store.encoding import VERSION, Blob
-from kvcomm.store.tier import Medium, Tier
+from kvcomm.store.tier import Keys, StorageBackend, Tier
 
 _DEFAULT_CAP = 8 * 10**9
 _SCRIPT = files("kvcomm.store").joinpath("redis.lua").read_text("utf-8")
@@ -23,8 +23,8 @@ _READ_SIZE = 1 << 20
 _SCANNED = 1000  # keys at a time, so that the server answers others in between
 
 
-class RedisStore(Tier):
-    """Its keys start with `namespace`, and their values take at most `cap`: bytes, or a size such as "20GB".
+class RedisStore(KVStore):
+    """A store in a server, under `namespace`, whose values take at most `cap`: bytes, or a size such as "20GB".
 
     Without a cap, it has the one that it was last written with, or 8 GB. A server that is silent for `timeout` seconds
     is left alone until it answers again. One that can't be reached at the start is a warning.
@@ -38,15 +38,15 @@ class RedisStore(Tier):
         if not isinstance(namespace, str) or not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", namespace):
             raise ConfigError(f"a namespace is up to 64 letters, digits, dots and dashes, got {namespace!r:.60}")
         limit = None if cap is None else read_size(cap)
-        super().__init__(server := _Server(url, limit, read_timeout(timeout), namespace))
+        self._open(tier := Tier(server := _RedisBackend(url, limit, read_timeout(timeout), namespace)))
         try:
             server.usage()
         except (AuthenticationError, ResponseError) as error:
             cause = first_line(error).removeprefix("NEWER ")
             raise ConfigError(f"can't use the store at {server.location}: {cause}") from None
         except server.faults as error:
-            self._count(error)
-            warnings.warn(f"{self._unavailable()}; going on without it until it answers", stacklevel=2)
+            tier.count_fault(error)
+            warnings.warn(f"{tier.unavailable()}; going on without it until it answers", stacklevel=2)
 
 
 def client_faults() -> tuple[type[Exception], ...]:
@@ -79,7 +79,7 @@ def connect(url: str, timeout: float) -> Any:
     return client
 
 
-class _Server(Medium):
+class _RedisBackend(StorageBackend):
     kind = "redis"
 
     def __init__(self, url: str, cap: int | None, timeout: float, namespace: str) -> None:

@@ -1,4 +1,4 @@
-"""One tier: a medium that holds bytes, and all that is the same for every medium."""
+"""One tier of a store: tensors by key, over a back end that holds bytes."""
 
 import threading
 import time
@@ -8,22 +8,33 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from typing import ClassVar, TypeVar
+from itertools import compress
+from typing import ClassVar, TypedDict, TypeVar
 
 from loguru import logger
 from torch import Tensor
 
 from kvcomm.errors import Unavailable, first_line
-from kvcomm.store.base import Keys, KVStore, TierStats
 from kvcomm.store.encoding import Blob, Damaged, Readable, decode, encode
 
-_RETRY = 0.25  # seconds between tries to reach a medium that is out
+_RETRY = 0.25  # seconds between tries to reach a back end that is out
 _MOST_OUTDATED = 100_000
 
 _Result = TypeVar("_Result")
+Keys = Sequence[str]
+Targets = Sequence[Tensor | None] | None  # for each key, the tensor to read it into, if any
 
 
-class Medium(ABC):
+class TierStats(TypedDict):
+    name: str
+    location: str
+    available: bool
+    bytes: int
+    cap: int
+    faults: int
+
+
+class StorageBackend(ABC):
     """Bytes by key, under a cap, with the least recently used evicted first. A write is whole or absent."""
 
     kind: ClassVar[str]
@@ -61,49 +72,48 @@ class Medium(ABC):
         pass
 
 
-class Tier(KVStore):
-    def __init__(self, medium: Medium) -> None:
-        self._medium = medium
+class Tier:
+    """Tensors by key, with checksums. A fault is a miss, and a back end that is out is skipped until it answers."""
+
+    def __init__(self, backend: StorageBackend) -> None:
+        self.backend = backend
         self._faults, self._last_fault = 0, ""
-        self._out = threading.Lock()  # held for as long as the medium is out
+        self._out = threading.Lock()  # held for as long as the back end is out
         self._outdated: deque[str] = deque(maxlen=_MOST_OUTDATED)  # to be deleted before it is used again
         self._closed = False
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._medium.location!r})"
+    @property
+    def available(self) -> bool:
+        return not self._out.locked()
 
     def keys(self, prefix: str = "") -> list[str]:
-        return self._attempt(lambda: sorted(self._medium.keys(prefix)), [])
+        return self._attempt(lambda: sorted(self.backend.keys(prefix)), [])
 
     def clear(self) -> None:
-        self._surely(self._medium.clear)
+        self.strictly(self.backend.clear)
 
     def verify(self) -> list[str]:
-        def damaged() -> list[str]:
-            found = []
-            for key in sorted(self._medium.keys("")):
-                (file,) = self._medium.open([key])
-                if file is not None and self._decode(key, file, None) is None:
-                    found.append(key)
-            return found
+        def is_damaged(key: str) -> bool:
+            (file,) = self.backend.open([key])
+            return file is not None and self._decode(key, file, None) is None
 
-        return self._surely(damaged)
+        return self.strictly(lambda: list(filter(is_damaged, sorted(self.backend.keys("")))))
 
-    def stats(self) -> list[TierStats]:
-        usage = self._attempt(self._medium.usage, None)
+    def stats(self) -> TierStats:
+        usage = self._attempt(self.backend.usage, None)
         held, cap = usage or (0, 0)
-        name, location = self._medium.kind, self._medium.location
-        return [
-            TierStats(name=name, location=location, available=bool(usage), bytes=held, cap=cap, faults=self._faults)
-        ]
+        name, location = self.backend.kind, self.backend.location
+        return TierStats(name=name, location=location, available=bool(usage), bytes=held, cap=cap, faults=self._faults)
 
     def close(self) -> None:
         self._closed = True
-        self._medium.close()
+        self.backend.close()
 
-    def _get(self, keys: Keys, targets: Sequence[Tensor | None] | None = None) -> list[Tensor | None]:
+    def get(self, keys: Keys, targets: Targets = None) -> list[Tensor | None]:
+        """It counts as no use."""
+
         def read() -> list[Tensor | None]:
-            files = zip(keys, self._medium.open(keys), targets or [None] * len(keys), strict=True)
+            files = zip(keys, self.backend.open(keys), targets or [None] * len(keys), strict=True)
             return [
                 None if file is None else self._attempt(partial(self._decode, key, file, into), None)
                 for key, file, into in files
@@ -111,97 +121,117 @@ class Tier(KVStore):
 
         return self._attempt(read, [None] * len(keys)) if keys else []
 
-    def _set(self, keys: Keys, values: Sequence[Tensor]) -> list[bool]:
+    def set(self, keys: Keys, values: Sequence[Tensor]) -> list[bool]:
         def write(_: Keys) -> list[bool]:
             blobs = {key: encode(key, value) for key, value in zip(keys, values, strict=True)}
-            written = dict(zip(blobs, self._medium.write(blobs), strict=True))
+            written = dict(zip(blobs, self.backend.write(blobs), strict=True))
             return [written[key] for key in keys]
 
         return self._each(write, keys)
 
-    def _has(self, keys: Keys) -> list[bool]:
-        return self._each(self._medium.has, keys)
+    def put(self, keys: Keys, values: Sequence[Tensor], prefix_keys: Keys = ()) -> list[bool]:
+        """As `set`, and the keys then leave last to first, before `prefix_keys`."""
+        self.touch(prefix_keys)
+        written = self.set(keys, values)
+        self.touch([*prefix_keys, *compress(keys, written)])
+        return written
 
-    def _touch(self, keys: Keys) -> None:
+    def has(self, keys: Keys) -> list[bool]:
+        return self._each(self.backend.has, keys)
+
+    def touch(self, keys: Keys) -> None:
+        """Count keys as just used. The first becomes the most recent."""
         if keys:
-            self._attempt(partial(self._medium.touch, keys[::-1]), None)
+            self._attempt(partial(self.backend.touch, keys[::-1]), None)
 
-    def _delete(self, keys: Keys) -> list[bool]:
-        return self._each(self._medium.delete, keys)
+    def delete(self, keys: Keys) -> list[bool]:
+        self.pin(keys, False)
+        return self.drop(keys)
 
-    def _outdate(self, keys: Keys) -> None:
-        """Delete keys: now, or else as soon as the medium is back."""
-        self._delete(keys)
-        if self._out.locked():
+    def drop(self, keys: Keys) -> list[bool]:
+        """As `delete`, but a pin stays, for when the key is written again."""
+        return self._each(self.backend.delete, keys)
+
+    def outdate(self, keys: Keys) -> None:
+        """Delete keys: now, or else as soon as the back end is back."""
+        self.drop(keys)
+        if not self.available:
             self._outdated.extend(keys)
 
-    def _pinned(self, keys: Keys) -> list[bool]:
-        return self._each(self._medium.pinned, keys)
+    def pinned(self, keys: Keys) -> list[bool]:
+        return self._each(self.backend.pinned, keys)
 
-    def _pin(self, keys: Keys, pinned: bool) -> list[bool]:
+    def pin(self, keys: Keys, pinned: bool) -> list[bool]:
+        """Returns which were changed."""
+
         def change(_: Keys) -> list[bool]:
-            states = zip(self._medium.pinned(keys), self._medium.has(keys), strict=True)
+            states = zip(self.backend.pinned(keys), self.backend.has(keys), strict=True)
             changed = [(there and not was) if pinned else was for was, there in states]
-            self._medium.pin([key for key, change in zip(keys, changed, strict=True) if change], pinned)
+            self.backend.pin(list(compress(keys, changed)), pinned)
             return changed
 
         return self._each(change, keys)
 
-    def _surely(self, action: Callable[[], _Result]) -> _Result:
+    def strictly(self, action: Callable[[], _Result]) -> _Result:
         """For one who asked about the store itself, and must not take a fault for an empty answer."""
-        if self._out.locked():
-            raise self._unavailable()
+        if not self.available:
+            raise self.unavailable()
         try:
             result = action()
-        except self._medium.faults as error:
-            self._count(error)
-            raise self._unavailable() from None
-        if self._out.locked():
-            raise self._unavailable()
+        except self.backend.faults as error:
+            self.count_fault(error)
+            raise self.unavailable() from None
+        if not self.available:
+            raise self.unavailable()
         return result
 
-    def _unavailable(self) -> Unavailable:
-        return Unavailable(f"the store at {self._medium.location} can't be used: {self._last_fault}")
+    def recover(self) -> bool:
+        """Try a back end that is out. Returns whether there is no need to try again."""
+        with suppress(*self.backend.faults):
+            if not self._closed:
+                self.backend.usage()
+                while self._outdated:
+                    self.backend.delete([self._outdated[0]])
+                    self._outdated.popleft()
+                logger.info("the store at {} is back", self.backend.location)
+                self._out.release()
+            return True
+        return False
+
+    def unavailable(self) -> Unavailable:
+        return Unavailable(f"the store at {self.backend.location} can't be used: {self._last_fault}")
 
     def _decode(self, key: str, file: Readable, target: Tensor | None) -> Tensor | None:
         try:
             with closing(file):
                 return decode(key, file, target)
         except Damaged as error:
-            self._count(error)
-            self._delete([key])  # so that it is written anew
+            self.count_fault(error)
+            self.drop([key])  # so that it is written anew
             return None
 
     def _each(self, action: Callable[[Keys], list[bool]], keys: Keys) -> list[bool]:
         return self._attempt(partial(action, keys), [False] * len(keys)) if keys else []
 
     def _attempt(self, action: Callable[[], _Result], missed: _Result) -> _Result:
-        if self._out.locked():
+        if not self.available:
             return missed
         try:
             return action()
-        except self._medium.faults as error:
-            self._count(error)
+        except self.backend.faults as error:
+            self.count_fault(error)
             return missed
 
-    def _count(self, error: Exception) -> None:
+    def count_fault(self, error: Exception) -> None:
         self._faults, self._last_fault = self._faults + 1, first_line(error)
-        logger.warning("a fault in the store at {}: {}", self._medium.location, self._last_fault)
-        if isinstance(error, self._medium.outages) and self._out.acquire(blocking=False):
+        logger.warning("a fault in the store at {}: {}", self.backend.location, self._last_fault)
+        if isinstance(error, self.backend.outages) and self._out.acquire(blocking=False):
             with suppress(RuntimeError):  # the interpreter is shutting down
-                threading.Thread(target=_await, args=[weakref.ref(self)], name="kvcomm-retry", daemon=True).start()
+                threading.Thread(target=_retry, args=[weakref.ref(self)], name="kvcomm-retry", daemon=True).start()
 
 
-def _await(reference: "weakref.ref[Tier]") -> None:
-    """Try a medium that is out from a thread of its own, so that no caller waits for it a second time."""
-    while (tier := reference()) and not tier._closed:
-        with suppress(*tier._medium.faults):
-            tier._medium.usage()
-            while tier._outdated:
-                tier._medium.delete([tier._outdated[0]])
-                tier._outdated.popleft()
-            logger.info("the store at {} is back", tier._medium.location)
-            tier._out.release()
-            return
+def _retry(reference: "weakref.ref[Tier]") -> None:
+    """Try a back end that is out from a thread of its own, so that no caller waits for it a second time."""
+    while (tier := reference()) and not tier.recover():
         del tier
         time.sleep(_RETRY)

@@ -1,9 +1,11 @@
 """The lookup buffer: finished prefills, each waiting under its request's id for one reader."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,13 +15,15 @@ from kvcomm.errors import ConfigError, InvalidRequest
 from kvcomm.locations import read_locations, read_size, read_timeout
 from kvcomm.store.encoding import DTYPES
 from kvcomm.store.keys import checked_ids
-from kvcomm.transfer.entry import Header, Origin, parcel_of, records_in
+from kvcomm.transfer.entry import Header, Origin, message_of, records_in
 from kvcomm.transfer.local import LocalPipe
-from kvcomm.transfer.pipe import Parcel, Pipe, Result
+from kvcomm.transfer.pipe import TRANSPORTS, Message, Pipe, Result, Transport
 from kvcomm.transfer.redis import RedisPipe
 
 _LONGEST_ID, _LONGEST_WAIT = 1024, 86_400
 _DEFAULT_CAP = 4 * 10**9
+
+CHANNELS = WeakKeyDictionary["LookupBuffer", "Channel"]()  # they are no members of the buffers, as those are public
 
 
 class Selected(tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]):
@@ -29,7 +33,7 @@ class Selected(tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 class LookupBuffer:
-    """`pipe` is a `LocalPipe`, the default, or a `RedisPipe` or its URL. Safe for any thread.
+    """Prefills by request id, in `pipe`: a `LocalPipe`, the default, or a `RedisPipe` or its URL. Safe for any thread.
 
     Entries take at most `cap` together, and expire after `ttl` seconds. An insert waits `timeout` seconds for room.
     """
@@ -38,12 +42,12 @@ class LookupBuffer:
         self, pipe: Pipe | str | None = None, *, cap: int | str | None = None, ttl: float = 60, timeout: float = 30
     ) -> None:
         in_url = read_locations(pipe)[0].cap if isinstance(pipe, str) else None
-        self._cap = (in_url or _DEFAULT_CAP) if cap is None else read_size(cap)
-        self._ttl, self._timeout = read_timeout(ttl), read_timeout(timeout)
+        limit = (in_url or _DEFAULT_CAP) if cap is None else read_size(cap)
+        ttl, timeout = read_timeout(ttl), read_timeout(timeout)
         if not isinstance(pipe, Pipe | str | None):
             raise ConfigError(f"pipe must be a LocalPipe, a RedisPipe or a URL, not {type(pipe).__name__}")
-        self._pipe = RedisPipe(pipe) if isinstance(pipe, str) else pipe or LocalPipe()
-        self._closed = False
+        pipe = RedisPipe(pipe) if isinstance(pipe, str) else pipe or LocalPipe()
+        self._channel = CHANNELS[self] = Channel(TRANSPORTS[pipe], limit, ttl, timeout)
 
     def insert(
         self,
@@ -71,7 +75,7 @@ class LookupBuffer:
             raise InvalidRequest(f"key has the dtype {key.dtype}, and value {value.dtype}")
         tensors = [tensor for layer in zip(key, value, strict=True) for tensor in layer]
         tensors += [] if hidden is None else [_of_mask("hidden", hidden, 2, mask)]
-        self._put(req_id, parcel_of(tokens, mask.tolist(), _checked_origin(origin) or Origin(), tensors, {}))
+        self._channel.put(req_id, message_of(tokens, mask.tolist(), _checked_origin(origin) or Origin(), tensors, {}))
 
     def drop_select(
         self, input_tokens: Any, roi: Any, req_id: str, timeout: float = 30, origin: Origin | None = None
@@ -93,17 +97,17 @@ class LookupBuffer:
                 )
             return partial(_select, header, mask)
 
-        return self._take(req_id, timeout, accept) or Selected((None, None, None, None))
+        return self._channel.take(req_id, timeout, accept) or Selected((None, None, None, None))
 
     def stats(self) -> dict[str, int]:
         """`entries`, their `bytes`, and the `cap`."""
-        entries, nbytes = self._pipe._usage()
-        return {"entries": entries, "bytes": nbytes, "cap": self._cap}
+        entries, nbytes = self._channel.transport.usage()
+        return {"entries": entries, "bytes": nbytes, "cap": self._channel.cap}
 
     def close(self) -> None:
         """Free what was inserted through this buffer's pipe and not read. Waiting readers get nothing."""
-        self._closed = True
-        self._pipe._close()
+        self._channel.closed = True
+        self._channel.transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -111,15 +115,27 @@ class LookupBuffer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _put(self, req_id: str, parcel: Parcel) -> None:
-        self._check(req_id)
-        if parcel.nbytes > self._cap:
-            raise InvalidRequest(f"the entry is {parcel.nbytes:,} bytes, and the buffer's cap is {self._cap:,}")
-        self._pipe._put(req_id, parcel, self._cap, self._ttl, self._timeout)
 
-    def _take(
+@dataclass(eq=False)
+class Channel:
+    """A lookup buffer's transport and limits. It carries entries of any tensors, such as an engine's unlike layers."""
+
+    transport: Transport
+    cap: int
+    ttl: float
+    timeout: float
+    closed: bool = False
+
+    def put(self, req_id: str, message: Message) -> None:
+        self._check(req_id)
+        if message.nbytes > self.cap:
+            raise InvalidRequest(f"the entry is {message.nbytes:,} bytes, and the buffer's cap is {self.cap:,}")
+        self.transport.put(req_id, message, self.cap, self.ttl, self.timeout)
+
+    def take(
         self, req_id: str, timeout: float, accept: Callable[[Header], Callable[[Iterator[Tensor]], Result]]
     ) -> Result | None:
+        """`accept` sees the header, and returns what reads the records. If it raises, the entry stays."""
         self._check(req_id)
         if isinstance(timeout, bool) or not isinstance(timeout, Real) or not 0 <= timeout <= _LONGEST_WAIT:
             raise InvalidRequest(f"timeout must be seconds, from 0 to {_LONGEST_WAIT:,}; got {timeout!r:.60}")
@@ -128,10 +144,10 @@ class LookupBuffer:
             read = accept(header := Header.read(data))
             return lambda pieces: read(records_in(header, pieces))
 
-        return self._pipe._take(req_id, float(timeout), opened)
+        return self.transport.take(req_id, float(timeout), opened)
 
     def _check(self, req_id: object) -> None:
-        if self._closed:
+        if self.closed:
             raise InvalidRequest("the buffer is closed")
         check_id(req_id)
 

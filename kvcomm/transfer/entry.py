@@ -14,7 +14,7 @@ from kvcomm.cache import codec
 from kvcomm.errors import InvalidRequest
 from kvcomm.prompt.tokens import Tokens, common_length
 from kvcomm.store.encoding import BY_NAME, DTYPES
-from kvcomm.transfer.pipe import Parcel
+from kvcomm.transfer.pipe import Message
 
 VERSION = 1
 _PIECE = 1 << 20  # bytes; the allocators on both sides reuse memory of this size, where they would map larger anew
@@ -37,6 +37,8 @@ class Origin:
 
 
 class Header(BaseModel):
+    """All of an entry but its tensors' bytes."""
+
     tokens: list[int]
     roi: list[bool]  # the tokens that the tensors are for
     origin: Origin
@@ -69,9 +71,9 @@ class Header(BaseModel):
             )
 
 
-def parcel_of(
+def message_of(
     tokens: Tokens, roi: Sequence[bool], origin: Origin, tensors: Sequence[Tensor], note: dict[str, Any]
-) -> Parcel:
+) -> Message:
     """The tensors may have any strides. Each is copied only when its turn comes."""
     described = [(DTYPES[tensor.dtype], list(tensor.shape)) for tensor in tensors]
     header = Header(tokens=tokens.tolist(), roi=list(roi), origin=origin, tensors=described, note=note)
@@ -83,7 +85,7 @@ def parcel_of(
             codec.encode([tensor.detach()], record := scratch[: tensor.nbytes])
             yield from (record.numpy().data[at : at + _PIECE] for at in range(0, len(record), _PIECE))
 
-    return Parcel(data, pieces(), len(data) + sum(tensor.nbytes for tensor in tensors))
+    return Message(data, pieces(), len(data) + sum(tensor.nbytes for tensor in tensors))
 
 
 def records_in(header: Header, pieces: Iterator[bytes]) -> Iterator[Tensor]:

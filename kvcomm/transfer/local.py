@@ -1,12 +1,11 @@
 """A pipe between the threads of one process."""
 
 import threading
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 
 from kvcomm.errors import Unavailable
-from kvcomm.transfer.pipe import Parcel, Pipe, Result
+from kvcomm.transfer.pipe import TRANSPORTS, Accept, Message, Pipe, Result, Transport
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,28 +17,35 @@ class _Held:
 
 
 class LocalPipe(Pipe):
+    """A pipe in this process's memory."""
+
+    def __init__(self) -> None:
+        TRANSPORTS[self] = _LocalTransport()
+
+
+class _LocalTransport(Transport):
     def __init__(self) -> None:
         self._held: dict[str, _Held] = {}
         self._bytes = 0  # with those that are being copied in
         self._changed = threading.Condition()
         self._closed = self._reaping = False
 
-    def _put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
+    def put(self, name: str, message: Message, cap: int, ttl: float, timeout: float) -> None:
         with self._changed:
             self._drop(name)
-            if not self._changed.wait_for(lambda: self._closed or self._bytes + parcel.nbytes <= cap, timeout):
+            if not self._changed.wait_for(lambda: self._closed or self._bytes + message.nbytes <= cap, timeout):
                 raise Unavailable(f"the buffer stayed full for {timeout:g} s, at its cap of {cap:,} bytes")
-            self._bytes += parcel.nbytes
+            self._bytes += message.nbytes
         held = None
         try:
-            held = _Held(parcel.header, list(map(bytes, parcel.pieces)), parcel.nbytes, monotonic() + ttl)
+            held = _Held(message.header, list(map(bytes, message.pieces)), message.nbytes, monotonic() + ttl)
         finally:
             with self._changed:
                 self._drop(name)
                 if held and not self._closed:
                     self._held[name] = held
                 else:
-                    self._bytes -= parcel.nbytes
+                    self._bytes -= message.nbytes
                 self._changed.notify_all()
                 if not self._reaping:
                     self._reaping = True
@@ -47,9 +53,7 @@ class LocalPipe(Pipe):
         if self._closed:
             raise Unavailable("the buffer was closed")
 
-    def _take(
-        self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
-    ) -> Result | None:
+    def take(self, name: str, timeout: float, accept: Accept[Result]) -> Result | None:
         with self._changed:
             self._changed.wait_for(lambda: name in self._held or self._closed, timeout)
             if not (held := self._held.get(name)):
@@ -58,11 +62,11 @@ class LocalPipe(Pipe):
             self._drop(name)
         return read(iter(held.pieces))
 
-    def _usage(self) -> tuple[int, int]:
+    def usage(self) -> tuple[int, int]:
         with self._changed:
             return len(self._held), self._bytes
 
-    def _close(self) -> None:
+    def close(self) -> None:
         with self._changed:
             self._closed = True
             for name in list(self._held):

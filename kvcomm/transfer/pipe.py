@@ -1,37 +1,47 @@
-"""What a lookup buffer needs of whatever carries its entries."""
+"""Pipes, which carry a lookup buffer's entries, and the transport that does a pipe's work."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 Result = TypeVar("Result")
+Accept = Callable[[bytes], Callable[[Iterator[bytes]], Result]]
+"""It sees a message's header, and returns what reads the pieces. If it raises, the message stays."""
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Message:
+    """An entry as bytes."""
+
     header: bytes
     pieces: Iterable[bytes | memoryview]  # each is valid only until the next is taken
     nbytes: int  # of both
 
 
-class Pipe(ABC):
-    """Parcels by name, each read once. Safe for any thread."""
+class Transport(ABC):
+    """Messages by name, each read once. Safe for any thread."""
 
     @abstractmethod
-    def _put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
+    def put(self, name: str, message: Message, cap: int, ttl: float, timeout: float) -> None:
         """In place of any with this name. It is `Unavailable` if no room under `cap` comes within `timeout`."""
 
     @abstractmethod
-    def _take(
-        self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
-    ) -> Result | None:
-        """`accept` sees the header, and returns what reads the pieces. If it raises, the parcel stays."""
+    def take(self, name: str, timeout: float, accept: Accept[Result]) -> Result | None:
+        """Wait for a message, and remove it. None if nothing came."""
 
     @abstractmethod
-    def _usage(self) -> tuple[int, int]:
-        """How many parcels are held, and their bytes."""
+    def usage(self) -> tuple[int, int]:
+        """How many messages are held, and their bytes."""
 
     @abstractmethod
-    def _close(self) -> None:
-        """Free the unread parcels that were put through this object, and end the waits on it."""
+    def close(self) -> None:
+        """Free the unread messages that were put through this object, and end the waits on it."""
+
+
+class Pipe:
+    """The public handle of a transport."""
+
+
+TRANSPORTS = WeakKeyDictionary[Pipe, Transport]()  # they are no members of the pipes, because those are public

@@ -1,4 +1,4 @@
--- The accounts of a pipe. A parcel is known by a random ticket, and its header, under its name, begins with that.
+-- The accounts of a pipe. A message is known by a random ticket, and its header, under its name, begins with that.
 -- ARGV: the keys' prefix, an operation, and its arguments. Times are in milliseconds, on the server's clock.
 local base, operation = ARGV[1], ARGV[2]
 local sizes, expiries = base .. 'sizes', base .. 'expiries'
@@ -16,7 +16,7 @@ local function release(ticket)
   redis.call('UNLINK', base .. 'data:' .. ticket)
 end
 
--- Remove the parcel under a name, if it has this ticket or none is given.
+-- Remove the message under a name, if it has this ticket or none is given.
 local function withdraw(name, ticket)
   local header = redis.call('LINDEX', base .. 'head:' .. name, 0)
   if header and (not ticket or header:sub(1, 32) == ticket) then
@@ -25,7 +25,7 @@ local function withdraw(name, ticket)
   end
 end
 
--- The accounts expire with the last parcel, so that nothing is left if nobody comes back.
+-- The accounts expire with the last message, so that nothing is left if nobody comes back.
 local function keep(ticket, ttl)
   redis.call('ZADD', expiries, now + ttl, ticket)
   redis.call('PEXPIRE', base .. 'data:' .. ticket, ttl)

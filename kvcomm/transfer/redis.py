@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.resources import files
 from math import ceil
@@ -12,11 +12,11 @@ from uuid import uuid4
 from loguru import logger
 
 from kvcomm.errors import ConfigError, KVCommError, Unavailable, first_line
-from kvcomm.locations import DEFAULT_TIMEOUT, read_locations, redacted
+from kvcomm.locations import DEFAULT_TIMEOUT, Location, read_locations, redacted
 from kvcomm.store.redis import client_faults, connect
 from kvcomm.store.watchdog import Heartbeat, Watchdog
 from kvcomm.transfer.entry import VERSION
-from kvcomm.transfer.pipe import Parcel, Pipe, Result
+from kvcomm.transfer.pipe import TRANSPORTS, Accept, Message, Pipe, Result, Transport
 
 _SCRIPT = files("kvcomm.transfer").joinpath("redis.lua").read_text("utf-8")
 _TICKET = 32  # characters
@@ -26,43 +26,47 @@ _LEAST_SILENCE = 0.25  # that a reader sits through, so that one with no timeout
 
 
 class RedisPipe(Pipe):
-    """`url` is as for a store, with an optional namespace. To a reader, a fault is as if nothing had come."""
+    """A pipe through a server, whose `url` is as a store's. To a reader, a fault is as if nothing had come."""
 
     def __init__(self, url: str) -> None:
         location, *others = read_locations(url)
         if others or location.kind != "redis":
             raise ConfigError("a pipe takes one URL, such as redis://localhost:6379")
+        self._location = redacted(location.place)
+        TRANSPORTS[self] = _RedisTransport(location)
+
+    def __repr__(self) -> str:
+        return f"RedisPipe({self._location!r})"
+
+
+class _RedisTransport(Transport):
+    def __init__(self, location: Location) -> None:
         self._client, self._location = connect(location.place, DEFAULT_TIMEOUT), redacted(location.place)
         self._base = f"{location.namespace or 'kvcomm'}:transfer{VERSION}:"
         self._script = self._client.register_script(_SCRIPT)
         self._own: dict[str, tuple[str, float]] = {}  # by ticket: the name, and when it expires
         self._lock, self._closed, self._faults = threading.Lock(), False, client_faults()
 
-    def __repr__(self) -> str:
-        return f"RedisPipe({self._location!r})"
-
-    def _put(self, name: str, parcel: Parcel, cap: int, ttl: float, timeout: float) -> None:
+    def put(self, name: str, message: Message, cap: int, ttl: float, timeout: float) -> None:
         ticket, deadline, lifetime = uuid4().hex, time.monotonic() + timeout, ceil(1000 * ttl)
         writing = lifetime + ceil(1000 * DEFAULT_TIMEOUT)  # after which a killed writer's part is freed
-        with self._surely():
-            while not self._run("reserve", name, ticket, writing, parcel.nbytes, cap):
+        with self._strictly():
+            while not self._run("reserve", name, ticket, writing, message.nbytes, cap):
                 if self._closed or time.monotonic() >= deadline:
                     raise Unavailable(f"the buffer stayed full for {timeout:g} s, at its cap of {cap:,} bytes")
                 time.sleep(_POLL)
-            for piece in parcel.pieces:
+            for piece in message.pieces:
                 pipeline = self._client.pipeline(transaction=False)
                 pipeline.rpush(f"{self._base}data:{ticket}", piece).pexpire(
                     f"{self._base}data:{ticket}", writing
                 ).execute()
-            if not self._run("publish", name, ticket, lifetime, parcel.header):
+            if not self._run("publish", name, ticket, lifetime, message.header):
                 raise Unavailable(f"the entry expired while it was being written; its ttl is {ttl:g} s")
         with self._lock:
             now = time.monotonic()
             self._own = {each: kept for each, kept in self._own.items() if kept[1] > now} | {ticket: (name, now + ttl)}
 
-    def _take(
-        self, name: str, timeout: float, accept: Callable[[bytes], Callable[[Iterator[bytes]], Result]]
-    ) -> Result | None:
+    def take(self, name: str, timeout: float, accept: Accept[Result]) -> Result | None:
         deadline, results, refusals = time.monotonic() + timeout, list[Result](), list[KVCommError]()
         faults: tuple[type[Exception], ...] = (*self._faults, EOFError)
 
@@ -86,12 +90,12 @@ class RedisPipe(Pipe):
             raise refusals[0]
         return results[0] if results else None
 
-    def _usage(self) -> tuple[int, int]:
-        with self._surely():
+    def usage(self) -> tuple[int, int]:
+        with self._strictly():
             count, nbytes = self._run("usage")
         return count, nbytes
 
-    def _close(self) -> None:
+    def close(self) -> None:
         with self._lock:
             own, self._own, self._closed = self._own, {}, True
         with suppress(*self._faults):  # they expire
@@ -121,7 +125,7 @@ class RedisPipe(Pipe):
         return self._script(args=[self._base, *arguments])
 
     @contextmanager
-    def _surely(self) -> Iterator[None]:
+    def _strictly(self) -> Iterator[None]:
         try:
             yield
         except self._faults as error:

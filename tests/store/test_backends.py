@@ -18,6 +18,7 @@ from safetensors.torch import load, load_file
 import kvcomm
 from kvcomm import ConfigError, KVCommConfig, Unavailable
 from kvcomm.store import DiskStore, MemoryStore, RedisStore, TieredStore, open_store
+from kvcomm.store.base import stack_of
 from tests.programs import eventually, free_port
 
 GRID = torch.arange(24.0).view(2, 3, 4)
@@ -170,7 +171,7 @@ def test_a_killed_writers_files_are_cleaned_up(tmp_path):
 def test_a_writer_that_hangs_with_the_lock_costs_others_only_their_writes(tmp_path):
     hung, store = DiskStore(tmp_path), DiskStore(tmp_path, timeout=0.05)
     store.set("a", GRID)
-    with hung._medium._lock:
+    with stack_of(hung).tiers[0].backend._lock:
         assert not store.set("b", GRID)
         assert torch.equal(store.get("a"), GRID)
     assert store.set("b", GRID)

@@ -12,6 +12,7 @@ import pytest
 from kvcomm import LLMChat, Unavailable
 from kvcomm.policies import QCFuse
 from kvcomm.store import DiskStore, MemoryStore, resolve_keys
+from kvcomm.store.base import stack_of
 from tests.programs import eventually, program
 from tests.support import chat, error, stock_logits, text, tiny_model, tokenizer, train
 
@@ -154,8 +155,8 @@ def test_a_disk_that_hangs_is_waited_for_once(worker, monkeypatch):
     llm = worker(store, memory=0, store_timeout=0.2)
     exact_tokens(llm, chat(1, A))
     llm.engine.drain()
-    read = store._medium.open
-    monkeypatch.setattr(store._medium, "open", lambda keys: (waits.append(keys), released.wait(), read(keys))[2])
+    read = (backend := stack_of(store).tiers[0].backend).open
+    monkeypatch.setattr(backend, "open", lambda keys: (waits.append(keys), released.wait(), read(keys))[2])
     assert [exact_tokens(llm, chat(1, A), request="open") for _ in range(4)] == [0] * 4
     assert len(waits) == 1
     released.set()
@@ -164,11 +165,11 @@ def test_a_disk_that_hangs_is_waited_for_once(worker, monkeypatch):
 
 def test_abandoned_requests_cannot_fill_the_queue_of_writes(worker):
     llm = worker(MemoryStore())
-    outbox = llm.engine._storage.writes
-    outbox.limit = 500_000
+    queue = llm.engine._storage.writes
+    queue.limit = 500_000
     for number in range(8):
         llm.prefill(chat(number, text(number, 150)), request=f"abandoned {number}")
-        assert outbox._bytes() <= outbox.limit
+        assert queue.nbytes <= queue.limit
     llm.prefill(chat(1, A))
     assert llm.cache.lookup(chat(1, A)).tiers["memory"].prefix_tokens > 320
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvcomm import InvalidRequest
 from kvcomm.store import resolve_keys
-from kvcomm.store.keys import Space
+from kvcomm.store.keys import KeySpace
 
 IDS = list(range(1000, 1200))
 
@@ -42,7 +42,7 @@ def test_whatever_changes_the_bytes_changes_the_key():
 
 @given(*[st.lists(st.integers(0, 50), min_size=least, max_size=80) for least in (0, 0, 32, 0, 0)])
 def test_texts_that_share_32_tokens_share_a_mark(a, b, shared, c, d):
-    left, right = ({key for _, key in Space("m").marks(np.array(each))} for each in (a + shared + c, b + shared + d))
+    left, right = ({key for _, key in KeySpace("m").marks(np.array(each))} for each in (a + shared + c, b + shared + d))
     assert left & right
 
 

@@ -9,6 +9,7 @@ import torch
 
 from kvcomm import ConfigError, InvalidRequest, Unavailable
 from kvcomm.transfer import LocalPipe, LookupBuffer, Origin, RedisPipe
+from kvcomm.transfer.buffer import CHANNELS
 from tests.programs import eventually
 
 TOKENS, ALL, NOTHING = torch.arange(100, 110), torch.ones(10, dtype=torch.bool), (None,) * 4
@@ -125,8 +126,8 @@ def test_a_full_buffer_holds_an_insert_back_until_there_is_room(pair):
 def test_an_entry_that_nobody_reads_is_freed_without_another_call(pair, request):
     writer, reader = pair(ttl=0.2)
     writer.insert(TOKENS, ALL, *tensors(), "a")
-    local = isinstance(writer._pipe, LocalPipe)
-    left = (lambda: writer._pipe._held) if local else request.getfixturevalue("redis_server").client.keys
+    local, transport = request.node.callspec.params["pair"] == "local", CHANNELS[writer].transport
+    left = (lambda: transport._held) if local else request.getfixturevalue("redis_server").client.keys
     assert left()
     eventually(lambda: not left(), 10)
     assert reader.drop_select(TOKENS, ALL, "a", 0) == NOTHING

@@ -151,9 +151,9 @@ def _opened(store: list[str]) -> "KVStore":
 
 
 def _count_keys(store: "KVStore") -> int:
-    from kvcomm.store.tiers import tiers_of
+    from kvcomm.store.base import stack_of
 
-    return sum(len(tier.keys()) for tier in tiers_of(store).values())
+    return sum(len(tier.keys()) for tier in stack_of(store).tiers)
 
 
 def _control(store: "KVStore") -> "CacheControl":

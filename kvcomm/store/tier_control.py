@@ -1,4 +1,4 @@
-"""What cache control does in one place: a tier of a store, or an engine's own memory."""
+"""Cache control of one tier: a store's, or an engine's own memory."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from kvcomm.prompt.index import Hit
 from kvcomm.store.keys import CHUNK_TOKENS
 from kvcomm.store.lists import Entry, add_entries, remove_entries
 from kvcomm.store.models import registered
-from kvcomm.store.passages import Passage, marked, runs_of, whole
+from kvcomm.store.passages import Passage, complete, find_passages, runs_of
 from kvcomm.store.prefixes import Chain
 from kvcomm.store.tier import Tier
 
@@ -25,8 +25,8 @@ class Held:
     available: bool = True  # False: the tier can't be reached, so nothing is known
 
 
-class Place(ABC):
-    """A method that changes something returns how many keys or segments it changed."""
+class TierControl(ABC):
+    """Cache control of one tier. A method that changes something returns how many keys or segments it changed."""
 
     @abstractmethod
     def held(self, content: Chain) -> Held: ...
@@ -48,26 +48,26 @@ class _Selection:
         return list(dict.fromkeys([*self.values, *(entry.key for entry in self.entries)]))
 
 
-class TierPlace(Place):
-    """A change to a tier that is out of reach is `Unavailable`, and never passes for done."""
+class StoreTierControl(TierControl):
+    """That of a store's tier. A change to one that is out of reach is `Unavailable`, and never passes for done."""
 
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
 
     def held(self, content: Chain) -> Held:
         def find() -> Held:
-            passages = self._passages(content)
-            hits, values = self._hits(content, whole(self.tier, passages)), self._select(content, passages).values
-            pinned = bool(values) and all(self.tier._pinned(values))
+            passages = find_passages(self.tier, content.space, content.tokens)
+            hits, values = _hits(content, complete(self.tier, passages)), self._select(content, passages).values
+            pinned = bool(values) and all(self.tier.pinned(values))
             return Held(self._prefix_tokens(content), sum(map(len, hits)), pinned)
 
         try:
-            return self.tier._surely(find)
+            return self.tier.strictly(find)
         except Unavailable:
             return Held(available=False)
 
     def pin(self, content: Chain, pinned: bool) -> int:
-        return self.tier._surely(lambda: sum(self.tier._pin(self._select(content).keys, pinned)))
+        return self.tier.strictly(lambda: sum(self.tier.pin(self._select(content).keys, pinned)))
 
     def evict(self, content: Chain, force: bool) -> int:
         def remove() -> int:
@@ -76,21 +76,21 @@ class TierPlace(Place):
                 removed += count
             return removed
 
-        return self.tier._surely(remove)
+        return self.tier.strictly(remove)
 
     def clear(self) -> None:
         self.tier.clear()
 
-    def copy_to(self, target: "TierPlace", content: Chain) -> int:
-        return self._copy(self.tier._surely(partial(self._select, content)), target.tier)
+    def copy_to(self, target: "StoreTierControl", content: Chain) -> int:
+        return self._copy(self.tier.strictly(partial(self._select, content)), target.tier)
 
-    def move_to(self, target: "TierPlace", content: Chain) -> int:
+    def move_to(self, target: "StoreTierControl", content: Chain) -> int:
         """Only what was copied is removed. That may uncover another passage with the same text, which then follows."""
         changed = 0
-        while (selection := self.tier._surely(partial(self._select, content))).values:
+        while (selection := self.tier.strictly(partial(self._select, content))).values:
             changed += self._copy(selection, target.tier)
-            target.tier.pin(list(compress(selection.keys, self.tier._pinned(selection.keys))))
-            if not (removed := self.tier._surely(partial(self._remove, selection, force=True))):
+            target.tier.pin(list(compress(selection.keys, self.tier.pinned(selection.keys))), True)
+            if not (removed := self.tier.strictly(partial(self._remove, selection, force=True))):
                 break
             changed += removed
         return changed
@@ -100,36 +100,31 @@ class TierPlace(Place):
         for registration in registered(self.tier):
             registration.write(into)
         copied, lost = 0, set()
-        for key, there in zip(selection.values, into._has(selection.values), strict=True):
+        for key, there in zip(selection.values, into.has(selection.values), strict=True):
             if there and not key.startswith("passage/"):  # a record that is there may refer to parts that aren't
                 continue
-            if (value := self.tier._surely(partial(self.tier.get, key))) is None:
+            if (value := self.tier.strictly(partial(self.tier.get, [key]))[0]) is None:
                 lost.add(key)
             else:
-                copied += into.set(key, value) and not there
+                copied += into.put([key], [value])[0] and not there
+        self.tier.touch(selection.values)
         add_entries(into, selection.entries)
         wanted = [key for key in selection.values if key not in lost]
-        if not all(into._surely(lambda: into._has(wanted))):
-            raise Unavailable(f"the store at {into._medium.location} has no room for all of it; nothing was removed")
-        into._touch(selection.keys)
+        if not all(into.strictly(lambda: into.has(wanted))):
+            raise Unavailable(f"the store at {into.backend.location} has no room for all of it; nothing was removed")
+        into.touch(selection.keys)
         return copied
 
     def _prefix_tokens(self, content: Chain) -> int:
         if content.space.world_size == 1:
             return content.stored(self.tier)[1]
-        return CHUNK_TOKENS * sum(takewhile(bool, (all(self.tier._has(keys)) for keys in content.rank_keys)))
-
-    def _passages(self, content: Chain) -> list[Passage]:
-        return marked(self.tier, content.space, content.tokens)
-
-    def _hits(self, content: Chain, passages: list[Passage]) -> list[Hit[Passage]]:
-        return runs_of(passages, content.tokens, [range(len(content.tokens))])
+        return CHUNK_TOKENS * sum(takewhile(bool, (all(self.tier.has(keys)) for keys in content.rank_keys)))
 
     def _select(self, content: Chain, passages: list[Passage] | None = None) -> _Selection:
         """All that the tier has of the content, even beyond a chunk that it has lost."""
         tier, space = self.tier, content.space
         values = [key for keys in content.rank_keys for key in keys]
-        present = set(compress(values, tier._has(values)))
+        present = set(compress(values, tier.has(values)))
         entries = [branch for block in content.blocks if block.key in present and (branch := content.branch(block))]
         # Of the chunks that share only a beginning with it, one is enough to serve it.
         first_absent = next((block.start for block in content.blocks if block.key not in present), None)
@@ -138,16 +133,20 @@ class TierPlace(Place):
             if first_absent + length == len(content.tokens):
                 values.append(block.key)
                 entries.append(entry)
-        hits = self._hits(content, self._passages(content) if passages is None else passages)
+        hits = _hits(content, find_passages(self.tier, content.space, content.tokens) if passages is None else passages)
         for passage in dict.fromkeys(hit.item for hit in hits):
             values += [*passage.parts, passage.key]
             entries += passage.marks(space)
         values = list(dict.fromkeys(values))
-        return _Selection(list(compress(values, tier._has(values))), entries)
+        return _Selection(list(compress(values, tier.has(values))), entries)
 
     def _remove(self, selection: _Selection, force: bool) -> int:
         keys = selection.keys
-        kept = set() if force else set(compress(keys, self.tier._pinned(keys)))
-        removed = self.tier.delete([key for key in reversed(selection.values) if key not in kept])
+        kept = set() if force else set(compress(keys, self.tier.pinned(keys)))
+        removed = sum(self.tier.delete([key for key in reversed(selection.values) if key not in kept]))
         remove_entries(self.tier, [entry for entry in selection.entries if entry.key not in kept])
         return removed
+
+
+def _hits(content: Chain, passages: list[Passage]) -> list[Hit[Passage]]:
+    return runs_of(passages, content.tokens, [range(len(content.tokens))])
