@@ -16,6 +16,7 @@ from kvcomm.store.control import CacheControl, Content, ContentOptions
 from kvcomm.store.keys import KeySpace
 from kvcomm.store.models import Registration, choose
 from kvcomm.store.prefixes import Chain
+from kvcomm.store.stack import TierStack
 from kvcomm.store.tier import TierStats
 from kvcomm.store.tier_control import Held, TierControl
 
@@ -34,7 +35,7 @@ class EngineControl(CacheControl):
         check_usable: Callable[[], None],
     ) -> None:
         self._variants, self._memory, self._storage, self._check_usable = variants, memory, storage, check_usable
-        self._store, self._owned = storage.store if storage else None, False
+        self._stack, self._owned = storage.stack if storage else TierStack([]), False
         self._own_codec, self._codec, self._codecs = codec, None, {}
 
     def stats(self) -> list[TierStats]:

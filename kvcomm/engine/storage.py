@@ -42,8 +42,7 @@ class Storage:
     def __init__(self, config: KVCommConfig, variants: Variants, memory: Memory, learning: Learning) -> None:
         self._variants, self._memory, self._learning, self._timeout = variants, memory, learning, config.store_timeout
         self._owned = not isinstance(config.store, KVStore)
-        self.store: KVStore = open_store(config.store, self._timeout) if self._owned else config.store
-        self._stack = stack_of(self.store)
+        self.stack = stack_of(open_store(config.store, self._timeout) if self._owned else config.store)
         self._watchdog = Watchdog("the store")  # while it is stalled, no call waits for the store
         self.identify()
         self.writes = WriteBackQueue(
@@ -62,7 +61,7 @@ class Storage:
         weights = fingerprint(model, layout)
         self.registration = Registration.of(self._variants.name, model_id(model, weights), layout)
         self._shards = Shards(
-            self._stack, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
+            self.stack, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
         )
         self._watchdog.run(self._join, _LONGEST_SILENCE)
 
@@ -87,7 +86,7 @@ class Storage:
         """Whether this text was preloaded, by any process."""
         found: list[object] = []
         if (space := self.space(scope)) and not self._watchdog.stalled:
-            key, tiers = passage_key(space, tokens, preloaded=True), self._stack.tiers
+            key, tiers = passage_key(space, tokens, preloaded=True), self.stack.tiers
             self._watch(
                 lambda _: found.extend(each for tier in tiers for each in complete(tier, read_passages(tier, [key])))
             )
@@ -122,13 +121,13 @@ class Storage:
     def forget(self, segments: Iterable[Segment]) -> None:
         """For stored KV that has proved faulty."""
         keys = [segment.source for segment in segments if segment.source]
-        self.writes.add(partial(self._stack.delete, keys))
+        self.writes.add(partial(self.stack.delete, keys))
 
     def close(self) -> None:
         self.writes.flush()
         self.writes.stop()
         if self._owned:
-            self.store.close()
+            self.stack.close()
 
     def _finish(self, request: Request, commit: bool) -> None:
         for write in self._held.pop(request, []):
@@ -140,13 +139,13 @@ class Storage:
         if not (space := self.space(scope)) or self._watchdog.stalled:
             return None
         known = self._memory.match(prompt, scope, request)
-        return Fetch(self._stack, space, layout, prompt, scope, known, self._watch, room)
+        return Fetch(self.stack, space, layout, prompt, scope, known, self._watch, room)
 
     def _write(
         self, chain: Chain, layout: KVLayout, sources: Sequence[SegmentMatch], passages: dict[Segment, bool]
     ) -> None:
         self._register()
-        for tier in self._stack.tiers:
+        for tier in self.stack.tiers:
             writer = Writer(tier, chain.space, layout, self.writes.give_way)
             writer.write_prefix(chain, sources)
             for segment, in_chain in passages.items():
@@ -164,7 +163,7 @@ class Storage:
         shards.write()
 
     def _register(self) -> None:
-        for tier in self._stack.tiers:
+        for tier in self.stack.tiers:
             self.registration.write(tier)
 
     def _watch(self, work: Callable[[Heartbeat], object]) -> None:

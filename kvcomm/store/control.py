@@ -54,7 +54,7 @@ class CacheControl:
 
     def __init__(self, store: KVStore | Where, tokenizer: Any = None) -> None:
         self._owned = not isinstance(store, KVStore)
-        self._store: KVStore | None = store if isinstance(store, KVStore) else open_store(store)
+        self._stack = stack_of(store if isinstance(store, KVStore) else open_store(store))
         self._codec = None if tokenizer is None else ChatCodec(tokenizer, MOST_TOKENS)
         self._codecs: dict[str, ChatCodec] = {}
 
@@ -102,10 +102,10 @@ class CacheControl:
     def verify(self) -> list[str]:
         """Read all of the store, and remove what is damaged. Returns those keys."""
         self._settle()
-        return self._store.verify() if self._store else []
+        return self._stack.verify()
 
     def stats(self) -> list[TierStats]:
-        return self._store.stats() if self._store else []
+        return self._stack.stats()
 
     def models(self) -> list[dict[str, Any]]:
         """The registered models, each with `name`, `id`, `world_size`, `mla`, `chunk_tokens`, `dtype` and `layers`."""
@@ -115,13 +115,13 @@ class CacheControl:
         """For KV that another program stores under `resolve_keys(ids, model)`. An engine registers its own model."""
         space = checked_space(model, None, world_size, mla)
         registration = Registration(name=model, id=model, world_size=space.world_size, mla=mla)
-        if not any([registration.write(each.tier) for each in self._store_tiers().values()]):  # noqa: C419 (each is written)
+        if not any([registration.write(tier) for tier in self._stack.tiers]):  # noqa: C419 (each is written)
             raise Unavailable("no tier of the store took the registration")
 
     def close(self) -> None:
         """Close the store, if it was opened here."""
-        if self._store and self._owned:
-            self._store.close()
+        if self._owned:
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,11 +130,7 @@ class CacheControl:
         self.close()
 
     def _store_tiers(self) -> dict[str, StoreTierControl]:
-        return (
-            {name: StoreTierControl(tier) for name, tier in stack_of(self._store).by_name().items()}
-            if self._store
-            else {}
-        )
+        return {name: StoreTierControl(tier) for name, tier in self._stack.by_name().items()}
 
     def _tiers(self) -> Mapping[str, TierControl]:
         return self._store_tiers()
@@ -145,9 +141,9 @@ class CacheControl:
     def _registered(self) -> list[Registration]:
         """Of the tiers that can be reached, unless they know of none."""
         found, fault = list[Registration](), None
-        for each in self._store_tiers().values():
+        for tier in self._stack.tiers:
             try:
-                found += each.tier.strictly(partial(registered, each.tier))
+                found += tier.strictly(partial(registered, tier))
             except Unavailable as error:
                 fault = error
         if fault and not found:
@@ -156,8 +152,7 @@ class CacheControl:
 
     def _settle(self) -> None:
         """Let writes that are under way land, so that none undoes what follows."""
-        if self._store:
-            self._store.flush()
+        self._stack.writes.flush()
 
     def _load(self, chain: Chain) -> int:
         first, *others = self._store_tiers().values()

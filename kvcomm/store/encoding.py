@@ -41,6 +41,7 @@ BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 Blob = list[memoryview]
 """An encoded value, in pieces that point into the tensor."""
 
+
 Readable = FileIO | BytesIO
 _Model = TypeVar("_Model", bound=BaseModel)
 

@@ -36,10 +36,10 @@ class Write:
 
 @dataclass(eq=False)
 class WriteBackQueue:
-    """Writes that one thread runs in the order in which they were added. One that fails is logged."""
+    """A queue of writes, which one thread runs in the order in which they were added. One that fails is logged."""
 
     limit: int  # bytes that waiting writes keep alive; beyond it, the oldest are dropped
-    lossless: bool = False  # or else, with this, whoever adds one waits for room
+    lossless: bool = False  # none is dropped, and `add` waits for room
     delay: float = 0.0  # seconds after a commit before writing begins
     timeout: float = inf  # seconds without progress, after which `flush` gives up
     urgent: Callable[[], bool] = lambda: False  # whether there is other work, to which writes give way
@@ -129,13 +129,14 @@ class WriteBackQueue:
     def _wake(self) -> None:
         """Without a routine, the thread ends when it has no work. So it is no daemon, and an exit waits for it."""
         self._changed.notify_all()
-        if not (self._thread or self._stopped):
-            self._thread = threading.Thread(target=self._work, name="kvcomm-writer", daemon=bool(self.routine))
-            try:
-                self._thread.start()
-            except RuntimeError:  # the interpreter is shutting down
-                while self._run_next(0):
-                    pass
+        if self._thread or self._stopped:
+            return
+        if self.routine or threading.main_thread().is_alive():
+            thread = threading.Thread(target=self._work, name="kvcomm-writer", daemon=bool(self.routine))
+            thread.start()
+            self._thread = thread
+        else:  # the interpreter is shutting down, and would wait for no new thread
+            self._work()
 
     def _work(self) -> None:
         due = monotonic() + _ROUTINE
@@ -153,7 +154,7 @@ class WriteBackQueue:
         with self._changed:
             self._changed.wait_for(lambda: first() or self._stopped, timeout)
             if not (write := first()) or not (run := write.run):
-                if self._stopped or not (self.routine and self._thread and self._thread.is_alive()):
+                if self._stopped or not self.routine:
                     self._thread = None
                 return bool(self._thread)
             self._remove(write)

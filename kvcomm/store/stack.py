@@ -16,7 +16,7 @@ _TASK_BYTES = 1 << 14
 
 
 class TierStack:
-    """One tier or more, fastest first, with a tier's methods. All but the first are written in the background."""
+    """A store's tiers, fastest first, used as one. All but the first are written in the background."""
 
     def __init__(self, tiers: Sequence[Tier]) -> None:
         self.tiers, self.writes = tiers, WriteBackQueue(_MOST_WAITING, lossless=True)

@@ -3,13 +3,12 @@
 import threading
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
-from typing import ClassVar, TypedDict, TypeVar
+from typing import ClassVar, Protocol, TypedDict, TypeVar
 
 from loguru import logger
 from torch import Tensor
@@ -34,7 +33,7 @@ class TierStats(TypedDict):
     faults: int
 
 
-class StorageBackend(ABC):
+class StorageBackend(Protocol):
     """Bytes by key, under a cap, with the least recently used evicted first. A write is whole or absent."""
 
     kind: ClassVar[str]
@@ -42,34 +41,24 @@ class StorageBackend(ABC):
     outages: tuple[type[Exception], ...] = ()  # those after which it isn't asked until `usage` answers
     location: str  # without any password
 
-    @abstractmethod
     def open(self, keys: Keys) -> Iterable[Readable | None]: ...
-    @abstractmethod
     def write(self, blobs: Mapping[str, Blob]) -> list[bool]:
         """False where eviction can't make room. No blob is evicted for a later one of the same call."""
 
-    @abstractmethod
     def has(self, keys: Keys) -> list[bool]: ...
-    @abstractmethod
     def touch(self, keys: Keys) -> None:
         """The last becomes the most recent."""
 
-    @abstractmethod
     def delete(self, keys: Keys) -> list[bool]: ...
-    @abstractmethod
     def pinned(self, keys: Keys) -> list[bool]: ...
-    @abstractmethod
     def pin(self, keys: Keys, pinned: bool) -> None: ...
-    @abstractmethod
     def keys(self, prefix: str) -> Iterable[str]: ...
-    @abstractmethod
     def clear(self) -> None: ...
-    @abstractmethod
     def usage(self) -> tuple[int, int]:
         """The bytes held, and the cap."""
 
-    def close(self) -> None:  # noqa: B027 (most have nothing to close)
-        pass
+    def close(self) -> None:
+        return  # most have nothing to close
 
 
 class Tier:
@@ -153,7 +142,7 @@ class Tier:
         return self._each(self.backend.delete, keys)
 
     def outdate(self, keys: Keys) -> None:
-        """Delete keys: now, or else as soon as the back end is back."""
+        """Delete keys: now, or else as soon as the back end answers again."""
         self.drop(keys)
         if not self.available:
             self._outdated.extend(keys)

@@ -1,9 +1,9 @@
 """Cache control of one tier: a store's, or an engine's own memory."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, takewhile
+from typing import Protocol
 
 from kvcomm.errors import Unavailable
 from kvcomm.prompt.index import Hit
@@ -25,16 +25,12 @@ class Held:
     available: bool = True  # False: the tier can't be reached, so nothing is known
 
 
-class TierControl(ABC):
+class TierControl(Protocol):
     """Cache control of one tier. A method that changes something returns how many keys or segments it changed."""
 
-    @abstractmethod
     def held(self, content: Chain) -> Held: ...
-    @abstractmethod
     def pin(self, content: Chain, pinned: bool) -> int: ...
-    @abstractmethod
     def evict(self, content: Chain, force: bool) -> int: ...
-    @abstractmethod
     def clear(self) -> None: ...
 
 

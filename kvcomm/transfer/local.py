@@ -9,10 +9,7 @@ from kvcomm.transfer.pipe import TRANSPORTS, Accept, Message, Pipe, Result, Tran
 
 
 @dataclass(frozen=True, eq=False)
-class _Held:
-    header: bytes
-    pieces: list[bytes]
-    nbytes: int
+class _Held(Message):
     expires: float
 
 
@@ -60,7 +57,7 @@ class _LocalTransport(Transport):
                 return None
             read = accept(held.header)
             self._drop(name)
-        return read(iter(held.pieces))
+        return read(map(bytes, held.pieces))
 
     def usage(self) -> tuple[int, int]:
         with self._changed:

@@ -1,9 +1,8 @@
 """Pipes, which carry a lookup buffer's entries, and the transport that does a pipe's work."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 Result = TypeVar("Result")
@@ -11,7 +10,7 @@ Accept = Callable[[bytes], Callable[[Iterator[bytes]], Result]]
 """It sees a message's header, and returns what reads the pieces. If it raises, the message stays."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Message:
     """An entry as bytes."""
 
@@ -20,22 +19,18 @@ class Message:
     nbytes: int  # of both
 
 
-class Transport(ABC):
+class Transport(Protocol):
     """Messages by name, each read once. Safe for any thread."""
 
-    @abstractmethod
     def put(self, name: str, message: Message, cap: int, ttl: float, timeout: float) -> None:
         """In place of any with this name. It is `Unavailable` if no room under `cap` comes within `timeout`."""
 
-    @abstractmethod
     def take(self, name: str, timeout: float, accept: Accept[Result]) -> Result | None:
         """Wait for a message, and remove it. None if nothing came."""
 
-    @abstractmethod
     def usage(self) -> tuple[int, int]:
         """How many messages are held, and their bytes."""
 
-    @abstractmethod
     def close(self) -> None:
         """Free the unread messages that were put through this object, and end the waits on it."""
 

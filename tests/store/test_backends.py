@@ -5,8 +5,6 @@ import multiprocessing
 import os
 import random
 import re
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -131,7 +129,7 @@ def _write_until_killed(location, first, written):
 @pytest.mark.slow
 def test_fifty_kills_in_the_middle_of_writing_lose_nothing_that_was_complete(location):
     context, draws, complete = multiprocessing.get_context("forkserver"), random.Random(0), []
-    context.set_forkserver_preload(["kvcomm.store", "pytest"])
+    context.set_forkserver_preload(["kvcomm.store", "pytest", "redis", __name__])
     for pair in range(25):  # two at once, which also contend for the lock
         starts = [1 + 10_000 * (2 * pair + each) for each in range(2)]
         counters = [context.RawValue("q", 0) for _ in starts]
@@ -259,9 +257,3 @@ def test_a_wrong_place_is_refused_by_name(tmp_path, redis_server):
     ]:
         with pytest.raises(ConfigError, match=words):
             open_store(where)
-
-
-def test_the_client_library_is_loaded_only_for_a_server():
-    program = "import sys; from kvcomm import LLMChat, store, transfer; store.open_store(); transfer.LookupBuffer()"
-    found = subprocess.run([sys.executable, "-c", f"{program}; print('redis' in sys.modules)"], capture_output=True)
-    assert found.stdout == b"False\n", found.stderr

@@ -222,8 +222,14 @@ def test_another_salt_is_a_miss_in_every_tier_and_stays_out_of_paths(worker, tmp
 
 
 def test_another_process_with_another_hash_seed_that_never_closes_its_chat_is_a_hit(worker, tmp_path):
+    """Starting Python is slow, so this process also checks what is imported only on demand."""
     program = f"""
+import sys
+from kvcomm import store, transfer
+assert not [name for name in sys.modules if name.startswith(("kvcomm.backends", "transformers"))]
 from kvcomm import LLMChat
+store.open_store(), transfer.LookupBuffer()
+assert "redis" not in sys.modules
 from tests.support import chat, tiny_model, tokenizer
 llm = LLMChat(tiny_model(), tokenizer(), config={{"store": {str(tmp_path / "store")!r}}})
 llm.prefill(chat(1, {A!r}))

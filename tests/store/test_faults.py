@@ -11,7 +11,7 @@ import pytest
 
 from kvcomm import LLMChat, Unavailable
 from kvcomm.policies import QCFuse
-from kvcomm.store import DiskStore, MemoryStore, resolve_keys
+from kvcomm.store import DiskStore, MemoryStore, open_store, resolve_keys
 from kvcomm.store.base import stack_of
 from tests.programs import eventually, program
 from tests.support import chat, error, stock_logits, text, tiny_model, tokenizer, train
@@ -36,14 +36,24 @@ def flip(data, draws):
     return data[:at] + bytes([data[at] ^ 0x40]) + data[at + 1 :]
 
 
-@pytest.mark.parametrize("share", [0.1, 0.4, 1])
-@pytest.mark.parametrize("harm", ["flipped", "deleted", "cut short"])
-def test_harmed_values_are_misses_and_are_written_again(worker, location, request, harm, share):
-    with worker(location) as first:
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A folder with a prefix, a document and learned state, and the logits of a prompt that reuses the document."""
+    folder = tmp_path_factory.mktemp("filled")
+    with LLMChat(tiny_model(), tokenizer(), config={"store": folder}, policy="rotate") as first:
         first.prefill(chat(1, A))
         first.preload(B)
         train(first, range(2), policy="learned")
-        moved = first.prefill(chat(2, B, "bam?"), request="open").logits
+        return DiskStore(folder), first.prefill(chat(2, B, "bam?"), request="open").logits
+
+
+@pytest.mark.parametrize("share", [0.1, 0.4, 1])
+@pytest.mark.parametrize("harm", ["flipped", "deleted", "cut short"])
+def test_harmed_values_are_misses_and_are_written_again(worker, filled, location, request, harm, share):
+    source, moved = filled
+    with open_store(location) as store:
+        assert all(store.batch_set(source.keys(), source.batch_get(source.keys())))
+        store.pin(store.keys("model/"))
     llm, draws = worker(location), random.Random(f"{harm} {share}")
     change = {"flipped": lambda data: flip(data, draws), "cut short": lambda data: data[: len(data) // 2]}.get(harm)
     if location.startswith("redis"):
@@ -91,6 +101,28 @@ def test_a_passage_whose_last_layer_is_damaged_is_a_miss(worker, tmp_path, monke
     served = (llm := worker(tmp_path)).prefill(chat(2, B, "bam?"), policy=QCFuse(critical_layers=[1]))
     assert served.report.reused_tokens == 0
     assert error(served.logits, stock_logits(llm, chat(2, B, "bam?"))) < 1e-4
+
+
+def test_a_stall_among_passages_leaves_those_that_were_read_whole(worker, monkeypatch):
+    monkeypatch.setattr("kvcomm.store.blocks._SLAB_BYTES", 1)
+    store, released, slabs = MemoryStore(), threading.Event(), []
+    with worker(store) as first:
+        first.preload(B)
+        wanted = first.prefill(chat(2, B, A), request="open")
+        first.preload(A)
+    read = (backend := stack_of(store).tiers[0].backend).open
+
+    def stall_in_the_second(keys):
+        slabs.extend(key for key in keys if key.startswith("slab/"))
+        if len(slabs) > 4:  # each has three
+            released.wait()
+        return read(keys)
+
+    monkeypatch.setattr(backend, "open", stall_in_the_second)
+    served = worker(store, store_timeout=0.5).prefill(chat(2, B, A), request="open")
+    released.set()
+    assert served.report.reused_tokens == wanted.report.reused_tokens > 140
+    assert error(served.logits, wanted.logits) < 1e-4
 
 
 def test_a_folder_that_is_deleted_while_running_is_made_again(worker, tmp_path):

@@ -74,6 +74,12 @@ def test_the_reader_gets_the_tokens_that_are_in_both_masks(pair, only_roi):
     assert reader.drop_select(TOKENS, None, "c", 1)[2] is None
 
 
+def test_an_entry_may_have_no_tokens(pair):
+    writer, reader = pair()
+    writer.insert(TOKENS, ~ALL, *tensors(), "a")
+    assert [tuple(each.shape) for each in reader.drop_select(TOKENS, ALL, "a", 1)[:3]] == [(3, 0, 2, 8)] * 2 + [(0, 16)]
+
+
 def test_a_reader_waits_for_its_own_entry_and_only_one_gets_it(pair):
     writer, reader = pair()
     with ThreadPoolExecutor(2) as threads:
@@ -86,7 +92,8 @@ def test_a_reader_waits_for_its_own_entry_and_only_one_gets_it(pair):
 
 
 @pytest.mark.slow
-def test_1000_concurrent_hand_overs_each_get_their_own_tensors(pair):
+def test_1000_concurrent_hand_overs_each_get_their_own_tensors(pair, monkeypatch):
+    monkeypatch.setattr("kvcomm.transfer.redis._SLICE", 2.5)  # or waking the readers leaves the writers little time
     assert zlib.adler32(b"req-120") == zlib.adler32(b"req-201")
     writer, reader = pair()
     waiting = threading.Barrier(1001)
