@@ -92,8 +92,7 @@ def test_a_reader_waits_for_its_own_entry_and_only_one_gets_it(pair):
 
 
 @pytest.mark.slow
-def test_1000_concurrent_hand_overs_each_get_their_own_tensors(pair, monkeypatch):
-    monkeypatch.setattr("kvcomm.transfer.redis._SLICE", 2.5)  # or waking the readers leaves the writers little time
+def test_1000_concurrent_hand_overs_each_get_their_own_tensors(pair):
     assert zlib.adler32(b"req-120") == zlib.adler32(b"req-201")
     writer, reader = pair()
     waiting = threading.Barrier(1001)
