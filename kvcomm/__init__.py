@@ -23,7 +23,7 @@ from kvcomm.prompt.template import Template
 
 if TYPE_CHECKING:
     from kvcomm.chat import LLMChat
-    from kvcomm.engine.engine import KVCOMMEngine
+    from kvcomm.shared_engine import KVCOMMEngine
 
 __all__ = [
     "Cancelled",
@@ -42,7 +42,7 @@ __all__ = [
 _logger.disable("kvcomm")
 
 # These import torch, which takes seconds. A mistake in a config file should be reported before that.
-_LAZY = {"LLMChat": "kvcomm.chat", "KVCOMMEngine": "kvcomm.engine.engine"}
+_LAZY = {"LLMChat": "kvcomm.chat", "KVCOMMEngine": "kvcomm.shared_engine"}
 _PACKAGES = ("policies", "store", "transfer")
 
 

@@ -3,41 +3,42 @@
 import asyncio
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Self, TypedDict, Unpack
 from uuid import uuid4
+from weakref import WeakKeyDictionary
 
 import torch
 
-from kvcomm.backends.hf.adapters import AdapterChoice
+from kvcomm.backends.base import AdapterChoice
 from kvcomm.backends.hf.configs import context_length
 from kvcomm.backends.hf.loading import ModelSource, resolve_placement
-from kvcomm.backends.hf.sampling import Sampler, Sampling, Steering
 from kvcomm.backends.hf.tools import tool_schemas
+from kvcomm.cache.transaction import Request
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call, GenerateCall, PrefillCall, ReplayCall, RequestParams, Result
 from kvcomm.engine.control import EngineControl
-from kvcomm.engine.engine import KVCOMMEngine
-from kvcomm.engine.handover import HandOverCall
-from kvcomm.engine.preload import LEAST_ROOM, preload_calls
-from kvcomm.engine.request import Request
-from kvcomm.engine.scope import scope
+from kvcomm.engine.handover import HandOver, landing_buffer
+from kvcomm.engine.inputs import InputProcessor, check_strings
+from kvcomm.engine.params import RequestParams
+from kvcomm.engine.preload import preload_tasks
+from kvcomm.engine.sampler import SamplingParams
 from kvcomm.engine.stream import Stream
+from kvcomm.engine.tasks import Generate, PrefillOnly, Replay, Result, Task
 from kvcomm.errors import ConfigError, InvalidRequest, ModelError
 from kvcomm.outputs import Prefill, Reply, Report
-from kvcomm.policies.base import Policy
-from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.registry import DEFAULT, PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.messages import Messages
-from kvcomm.prompt.reply import ReplyText
-from kvcomm.prompt.tokens import Prompt
-from kvcomm.steps import step
-from kvcomm.store.control import CacheControl
+from kvcomm.shared_engine import KVCOMMEngine, attach, detach, sharing
+from kvcomm.store import CacheControl
 
 _named_engines: dict[tuple[object, ...], KVCOMMEngine] = {}  # these keep their weights loaded until they are closed
 _named_lock = threading.Lock()
+_inputs: "WeakKeyDictionary[LLMChat, InputProcessor]" = WeakKeyDictionary()
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "seed", "stop")
 
 
 class CallOptions(TypedDict, total=False):
@@ -93,7 +94,8 @@ class LLMChat:
         if isinstance(model, str | PathLike):
             placement = resolve_placement(dtype, device_map)
             source = ModelSource.of(fspath(model), revision, trust_remote_code)
-            self._use_tokenizer(source.config(), tokenizer or source.tokenizer())
+            model_config, self.tokenizer = source.config(), tokenizer or source.tokenizer()
+            codec = ChatCodec(self.tokenizer, context_length(model_config))
             self.engine = self._attach_named(source, placement, settings)
         else:
             if not hasattr(model, "config"):
@@ -104,11 +106,14 @@ class LLMChat:
                 raise ConfigError("a loaded model needs its tokenizer: LLMChat(model, tokenizer)")
             if (dtype, device_map, revision) != (None, None, None):
                 raise ConfigError("dtype, device_map and revision are for loading a model by name; this one is loaded")
-            self._use_tokenizer(model.config, tokenizer)
-            self.engine = KVCOMMEngine._attach(self, model, settings)
-        self.model: Any = self.engine._executor.model
+            self.tokenizer, codec = tokenizer, ChatCodec(tokenizer, context_length(model.config))
+            self.engine = attach(self, model, settings)
+        self._engine, self.model = sharing(self.engine).engine, sharing(self.engine).model
+        self._inputs = _inputs[self] = InputProcessor(self._engine, codec, self.tokenizer.eos_token_id)
         try:
-            self.policy = self._policy(chosen or (DEFAULT if self.engine._executor.layout.movable else "prefix"))
+            self.policy = self._inputs.policy(
+                chosen or ("prefix" if self._engine.backend.capabilities.obstacle else DEFAULT)
+            )
         except ModelError:
             self.close()
             raise
@@ -116,10 +121,8 @@ class LLMChat:
     @property
     def cache(self) -> CacheControl:
         """Look up, load, pin, move or evict KV by its content, in the engine's memory and in its store."""
-        self._check_call()
-        engine = self.engine
-        variants, check = engine._executor.variants, engine._worker.check_usable
-        return EngineControl(variants, engine._memory, engine._storage, self._codec, check)
+        self._check_open()
+        return EngineControl(self._engine, self._inputs.codec)
 
     def request(self, uid: str | None = None) -> Request:
         """Open a request, for use in `with`: it commits on exit, and is discarded if the block raises."""
@@ -136,49 +139,47 @@ class LLMChat:
             stop: a string, or several, before which the reply ends
             handover: the id under which another engine hands over this prompt's prefill
         """
-        return self._run(self._generation(perf_counter(), messages, **options))
+        return self._run(*self._generation(perf_counter(), messages, options))
 
     async def agenerate(self, messages: Messages, **options: Unpack[GenerateOptions]) -> Reply:
         """As `generate`, without blocking the event loop. Cancelling the task cancels the call."""
         started = perf_counter()
         if options.get("adapter") is None:  # another task may activate others before the thread runs
-            options["adapter"] = self.engine._executor.variants.active_adapters()
-        call = await asyncio.to_thread(self._generation, started, messages, **options)
-        self.engine._submit(call)
+            options["adapter"] = self._engine.backend.active_adapters()
+        future = self._engine.add_request(*await asyncio.to_thread(self._generation, started, messages, options))
         try:
-            return await asyncio.wrap_future(call.future)
+            return await asyncio.wrap_future(future)
         finally:
-            call.future.cancel()
+            future.cancel()
 
     def stream(self, messages: Messages, **options: Unpack[GenerateOptions]) -> Stream:
         """As `generate`, but yields pieces of text as they come. The whole reply is then its `.result`."""
-        call = self._generation(perf_counter(), messages, **options)
-        stream = Stream(call, self.engine)
-        self.engine._submit(call)
-        return stream
+        params, task = self._generation(perf_counter(), messages, options)
+        pieces = SimpleQueue[str | None]()
+        task.on_text = pieces.put
+        return Stream(self._engine.add_request(params, task), pieces, self.engine)
 
     def replay(self, messages: Messages, reply: str, **options: Unpack[GenerateOptions]) -> Reply:
-        """As `generate`, but the model is made to say `reply`, in one pass: for recorded runs and benchmarks.
+        """As `generate`, but the model is made to say `reply`, without decoding: for recorded runs and benchmarks.
 
         The keywords for decoding are accepted, so that one can stand in for the other, and have no effect.
         """
         _, handover, call_options = _split(options)
-        tokens = self._codec.encode_text(reply)
+        task = Replay(reply, self._inputs.codec.encode_text(reply))
         # Tokenising the reply stands in for decoding, which comes after the first token.
-        order = self._order(perf_counter(), messages, **call_options)
-        self._codec.check_fits(len(order.prompt.tokens) + len(tokens), "the prompt and the reply are")
-        return self._run(self.engine._fetch(ReplayCall(order, reply, tokens), handover))
+        params = self._params(perf_counter(), messages, call_options)
+        self._inputs.codec.check_fits(len(params.prompt.tokens) + len(task.reply), "the prompt and the reply are")
+        return self._run(self._received(params, task, handover), task)
 
     def prefill(self, messages: Messages, **options: Unpack[CallOptions]) -> Prefill:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
-        return self._run(self.engine._fetch(PrefillCall(self._order(perf_counter(), messages, **options))))
+        return self._run(self._params(perf_counter(), messages, options), PrefillOnly())
 
     def hand_over(self, messages: Messages, req_id: str, **options: Unpack[CallOptions]) -> Report:
         """Prefill as any call does, and leave the result for another engine's call with `handover=req_id`."""
-        call = self.engine._fetch(HandOverCall(self._order(perf_counter(), messages, **options)))
-        self.engine._hand_over(call, req_id)
-        assert call.report
-        return call.report
+        params, task = self._params(perf_counter(), messages, options), HandOver()
+        transfer = self._engine.transfer_for(params, req_id)
+        return transfer.send(params, task, self._engine.add_request(params, task), req_id)
 
     def preload(
         self, texts: str | Iterable[str], salt: str | None = None, *, adapter: AdapterChoice | None = None
@@ -187,28 +188,20 @@ class LLMChat:
 
         Each is computed alone, and ranked for `qcfuse`. If one is refused, or all together don't fit, none is stored.
         """
-        self.engine._require_movable("preload")
+        self._engine.require_movable("preload")
         if isinstance(texts, Mapping | bytes) or not isinstance(texts, Iterable):
             raise InvalidRequest(f"texts must be a string or a list of strings, not {type(texts).__name__}")
-        self._check_call(salt=salt)
+        self._check_open()
+        check_strings(salt=salt)
         with self.request() as request:
-
-            def order_of(prompt: Prompt) -> RequestParams:
-                variant = self.engine._executor.variants.select(adapter, len(prompt.tokens) + LEAST_ROOM)
-                return RequestParams(prompt, Prefix(), variant, scope(salt or "", variant.tag), request, perf_counter())
-
-            storage = self.engine._storage
             documents = [texts] if isinstance(texts, str) else texts
-            for call in preload_calls(documents, self._codec, order_of, self.engine._memory, request):
-                if call.stored and storage:  # a tier may have lost it
-                    storage.stage_document(request, call.order.variant.layout, call.stored)
-                elif not (call.stored or (storage and storage.has_document(call.order.salt, call.document))):
-                    self._run(call)
+            for task in preload_tasks(self._inputs, documents, salt or "", adapter, request):
+                self._run(task.params, task)
 
     def close(self) -> None:
         """Leave the engine. The last chat to do so closes it."""
         self._closed = True
-        self.engine._detach(self)
+        detach(self, self.engine)
         with _named_lock:
             _forget_closed_engines()
 
@@ -218,73 +211,60 @@ class LLMChat:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _use_tokenizer(self, model_config: Any, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self._codec = ChatCodec(tokenizer, context_length(model_config))
-
     def _attach_named(
         self, source: ModelSource, placement: tuple[Any, Any], settings: KVCommConfig | None
     ) -> KVCOMMEngine:
         key = (source.name, source.revision or "main", *map(str, placement))
         with _named_lock:  # held while loading, so that two threads don't load the weights twice; no call takes it
             _forget_closed_engines()
-            model = _named_engines[key]._executor.model if key in _named_engines else source.model(*placement)
-            _named_engines[key] = KVCOMMEngine._attach(self, model, settings)
+            model = sharing(_named_engines[key]).model if key in _named_engines else source.model(*placement)
+            _named_engines[key] = attach(self, model, settings)
             return _named_engines[key]
 
-    def _policy(self, spec: PolicySpec) -> Policy:
-        policy = resolve_policy(spec)
-        if policy.moves_kv:
-            self.engine._require_movable(f"the {policy.name} policy")
-        return policy
-
-    def _check_call(self, **names: object) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise InvalidRequest("this chat is closed")
-        for name, value in names.items():
-            if not isinstance(value, str | None):
-                raise InvalidRequest(f"{name} must be a string, got {value!r:.60}")
 
-    def _order(self, started: float, messages: Messages, **options: Unpack[CallOptions]) -> RequestParams:
+    def _params(self, started: float, messages: Messages, options: Mapping[str, Any]) -> RequestParams:
         if unknown := options.keys() - CallOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        agent, salt, policy = options.get("agent"), options.get("salt"), options.get("policy")
-        self._check_call(agent=agent, salt=salt)
-        chosen = self._policy(self.policy if policy is None else policy)
-        tools, variables = tool_schemas(options.get("tools")), options.get("chat_template_kwargs")
-        with step("tokenise"):
-            prompt = self._codec.encode_chat(messages, tools, agent, variables)
-        variant = self.engine._executor.variants.select(options.get("adapter"), len(prompt.tokens))
-        if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
-            chosen = Prefix()
-        return RequestParams(prompt, chosen, variant, scope(salt or "", variant.tag), options.get("request"), started)
+        self._check_open()
+        given = {**options, "tools": tool_schemas(options.get("tools"))}
+        policy = given.pop("policy", None)
+        return self._inputs.params(started, messages, self.policy if policy is None else policy, **given)
 
-    def _generation(self, started: float, messages: Messages, **options: Any) -> GenerateCall:
+    def _generation(
+        self, started: float, messages: Messages, options: Mapping[str, Any]
+    ) -> tuple[RequestParams, Generate]:
         sampling, handover, call_options = _split(options)
-        return self.engine._fetch(self._decoding(self._order(started, messages, **call_options), sampling), handover)
+        params, task = self._params(started, messages, call_options), self._inputs.generate(sampling)
+        return self._received(params, task, handover), task
 
-    def _decoding(self, order: RequestParams, sampling: Sampling, steering: Steering | None = None) -> GenerateCall:
-        return GenerateCall(
-            order,
-            int(sampling.max_new_tokens),
-            self.engine._executor.context_length,
-            Sampler(sampling, self.model, self.tokenizer, steering),
-            ReplyText(self._codec.backend, sampling.stop),
-        )
+    def _received(self, params: RequestParams, task: Task[Any], handover: str | None) -> RequestParams:
+        """With another engine's prefill, if one is asked for and comes. Only the caller's thread waits for it."""
+        if handover is None:
+            return params
+        transfer = self._engine.transfer_for(params, handover)
+        return replace(params, received=transfer.receive(params, landing_buffer(params, task), handover))
 
-    def _run(self, call: Call[Result]) -> Result:
+    def _run(self, params: RequestParams, task: Task[Result]) -> Result:
+        future = self._engine.add_request(params, task)
         try:
-            self.engine._submit(call)
-            return call.future.result()
+            return future.result()
         finally:
-            call.future.cancel()  # if the wait was interrupted
+            future.cancel()  # if the wait was interrupted
 
 
-def _split(options: Mapping[str, Any]) -> tuple[Sampling, str | None, dict[str, Any]]:
+def inputs_of(llm: LLMChat) -> InputProcessor:
+    """A chat's engine and tokeniser, for the server and the benchmarks, which make their own calls."""
+    return _inputs[llm]
+
+
+def _split(options: Mapping[str, Any]) -> tuple[SamplingParams, str | None, dict[str, Any]]:
     """The keywords for decoding, checked; the hand-over's id; and the others."""
     others = dict(options)
     handover = others.pop("handover", None)
-    return Sampling.of(**{name: others.pop(name, None) for name in Sampling.__annotations__}), handover, others
+    return SamplingParams.of(**{name: others.pop(name, None) for name in _SAMPLING}), handover, others
 
 
 def _read_config(config: object) -> KVCommConfig | None:
@@ -298,5 +278,5 @@ def _read_config(config: object) -> KVCommConfig | None:
 
 
 def _forget_closed_engines() -> None:
-    for key in [key for key, engine in _named_engines.items() if engine._closed]:
+    for key in [key for key, engine in _named_engines.items() if sharing(engine).engine.core.stopped]:
         del _named_engines[key]

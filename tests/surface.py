@@ -9,17 +9,17 @@ from importlib import import_module
 from typing import get_origin, get_type_hints, is_typeddict
 
 import typer
+from kvcomm.engine.learning import RouteStats
+from kvcomm.engine.request import Request
+from kvcomm.reuse.observation import Observation, Route
 from pydantic import BaseModel
 
 from kvcomm import LLMChat, config
 from kvcomm.cache.segment import SegmentMatch as Match
 from kvcomm.engine.engine import Stats
-from kvcomm.engine.learning import RouteStats
-from kvcomm.engine.request import Request
 from kvcomm.engine.stream import Stream
 from kvcomm.outputs import Prefill, Reply, Report, Span
 from kvcomm.reuse import statefile
-from kvcomm.reuse.observation import Observation, Route
 from kvcomm.serve import cache_routes
 from kvcomm.serve.app import create_app
 from kvcomm.serve.schema import ChatBody

@@ -12,7 +12,7 @@ from kvcomm.prompt.codec import ChatCodec
 
 def describe(model: Any, tokenizer: Any) -> dict[str, Any]:
     length, started = context_length(model.config), perf_counter()
-    found = Variants(model).findings
+    found = Variants(model).capabilities
     seconds, template = perf_counter() - started, ChatCodec(tokenizer, length).render
     return {
         "architecture": type(model).__name__,

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from kvcomm.engine.engine import Stats
+    from kvcomm.engine.stats import Stats
     from kvcomm.outputs import Reply
 
 ROW_VERSION = 1

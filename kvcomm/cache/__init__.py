@@ -1,1 +1,1 @@
-"""KV tensors: their layout, their rotation, stored segments, and the assembly of a call's buffer."""
+"""KV in the engine's memory: its layout and rotation, stored segments, their budget, and the buffers of calls."""

@@ -11,7 +11,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from kvcomm.cache.layout import KVHandle, copy_quietly, uninitialised
+from kvcomm.cache.layout import KV, copy_quietly, uninitialised
 
 TensorSpec = tuple[torch.dtype, Sequence[int]]  # a dtype and a shape
 
@@ -20,7 +20,7 @@ def allocate(nbytes: int) -> Tensor:
     return uninitialised(nbytes, torch.device("cpu"), torch.uint8)
 
 
-def by_token(kv: KVHandle, layer: int, start: int, length: int) -> list[Tensor]:
+def by_token(kv: KV, layer: int, start: int, length: int) -> list[Tensor]:
     """Views of a layer's keys and values, each [tokens, kv_heads, size]."""
     return [tensor[0].transpose(0, 1) for tensor in kv.read(layer, start, length)]
 

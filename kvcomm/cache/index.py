@@ -1,7 +1,8 @@
-"""Which stored segments a prompt can use."""
+"""SegmentIndex: which stored segments a prompt can use."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 
 from kvcomm.cache.layout import KV
 from kvcomm.cache.segment import Segment, SegmentMatch
@@ -16,13 +17,21 @@ MIN_RUN = 16
 Visible = Callable[[Segment], bool]
 
 
+class Fidelity(Enum):
+    """How stored KV relates to what the model computes for the same tokens after the same tokens."""
+
+    EXACT = "exact"
+    LOSSY = "lossy"  # it was exact, and has been compressed
+    APPROXIMATE = "approximate"  # it may have been computed after an inexact token, or moved
+
+
 @dataclass(frozen=True, eq=False)
 class IndexEntry:
-    """A segment, and the ways in which it may be found."""
+    """A segment, and the ways in which it may be found. Only one that is exact can serve as a prefix."""
 
     segment: Segment
-    sequence: Tokens  # the prompt and reply that it was cut from
-    exact: bool = False  # no approximate token came before it or is in it, so it may serve as a prefix
+    fidelity: Fidelity = Fidelity.APPROXIMATE
+    history: Tokens | None = None  # the prompt and reply that it was cut from; a prefix or conversation needs them
     literal_of: str | None = None  # it is the whole of a template's text after this slot
     prompt_length: int | None = None  # it is a conversation, which only a prompt longer than this can continue
     movable: bool = True  # False: it serves only as a prefix, because it may span the texts of several producers
@@ -39,13 +48,17 @@ class Matches:
     def exact_tokens(self) -> int:
         return self.prefix[-1].end if self.prefix else 0
 
+    def in_order_of_eviction(self) -> list[Segment]:
+        """The prefix's beginning comes last, because the rest of it can't be found without that."""
+        return [match.segment for match in (*self.others, *reversed(self.prefix))]
+
 
 @dataclass(eq=False)
 class Fetched:
     """What was read from a store for one call."""
 
-    listings: list[IndexEntry] = field(default_factory=list)
-    # The first listing is then a prefix that lies in it already. Touching new memory costs more than reading does.
+    entries: list[IndexEntry] = field(default_factory=list)
+    # The first entry is then a prefix that lies in it already. Touching new memory costs more than reading does.
     buffer: KV | None = None
 
 
@@ -56,7 +69,7 @@ def shares_run(segment: Segment, tokens: Tokens) -> bool:
 
 
 class SegmentIndex:
-    """The indexes over an engine's segments. It has no lock, and leaves eviction to its owner."""
+    """Finds an engine's segments by their tokens. It has no lock, and leaves eviction to its owner."""
 
     def __init__(self) -> None:
         self._prefixes: PrefixIndex[Segment] = PrefixIndex()
@@ -66,21 +79,21 @@ class SegmentIndex:
         self._snapshots: Table[Segment] = Table()
         self._histories: dict[Segment, Tokens] = {}
 
-    def add(self, listing: IndexEntry) -> None:
-        segment = listing.segment
+    def add(self, entry: IndexEntry) -> None:
+        segment = entry.segment
         if segment.snapshot:
             self._snapshots.add(segment, [(segment.salt, 0)])
             return
-        if listing.prompt_length is not None:
-            self._conversations.add(segment, [((segment.salt, segment.producer), listing.prompt_length)])
-            self._histories[segment] = listing.sequence
+        if entry.prompt_length is not None and entry.history is not None:
+            self._conversations.add(segment, [((segment.salt, segment.producer), entry.prompt_length)])
+            self._histories[segment] = entry.history
             return
-        if listing.movable:
+        if entry.movable:
             self._runs.add(segment)
-        if listing.exact:
-            self._prefixes.add(segment, listing.sequence)
-        if listing.literal_of is not None:
-            key = (segment.salt, segment.producer, listing.literal_of, segment.tokens.tobytes())
+        if entry.fidelity is Fidelity.EXACT and entry.history is not None:
+            self._prefixes.add(segment, entry.history)
+        if entry.literal_of is not None:
+            key = (segment.salt, segment.producer, entry.literal_of, segment.tokens.tobytes())
             self._literals.add(segment, [(key, 0)])
 
     def remove(self, segment: Segment) -> None:

@@ -1,11 +1,12 @@
 """The one tensor layout: for each layer, keys and values of [1, kv_heads, tokens, size], as in transformers."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -20,20 +21,13 @@ _PAGE = 4096
 
 
 class LayerKV(NamedTuple):
-    keys: Tensor
+    keys: Tensor  # [1, kv_heads, tokens, size]
     values: Tensor
-
-
-class KVHandle(Protocol):
-    """KV that is read a layer at a time, wherever it is kept."""
-
-    def read(self, layer: int, start: int, length: int) -> LayerKV:
-        """The tokens [start, start + length) of a layer, on that layer's device. The caller must not write to them."""
 
 
 @dataclass(frozen=True, eq=False)
 class KV:
-    """KV in the model's own memory."""
+    """The keys and values of some tokens in every layer, on the model's devices."""
 
     layers: Sequence[LayerKV]
     stack: Tensor | None = None  # the same memory as [layers, 2, kv_heads, tokens, size], if all tensors are alike
@@ -43,8 +37,16 @@ class KV:
         return cls(list(map(LayerKV, stack[:, 0].split(1), stack[:, 1].split(1))), stack)
 
     def read(self, layer: int, start: int, length: int) -> LayerKV:
+        """A view of one layer's tokens [start, start + length)."""
         keys, values = self.layers[layer]
         return LayerKV(keys.narrow(2, start, length), values.narrow(2, start, length))
+
+    def read_layers(self, layers: range, start: int, length: int) -> LayerKV:
+        """As `read`, as [layers, kv_heads, tokens, size]. Several layers need a `stack`."""
+        if self.stack is not None:
+            return LayerKV(*self.stack[layers.start : layers.stop].narrow(3, start, length).unbind(1))
+        (layer,) = layers
+        return self.read(layer, start, length)
 
     def touch(self) -> "KV":
         """Have the host map all of its memory now, on one thread. The first touch costs more than a copy does."""
@@ -62,20 +64,10 @@ class KV:
         return KV([self.read(layer, start, length) for layer in range(len(self.layers))])
 
 
-def is_stacked(handle: KVHandle) -> bool:
-    return isinstance(handle, KV) and handle.stack is not None
-
-
-def read_layers(handle: KVHandle, layers: range, start: int, length: int) -> LayerKV:
-    """As `read`, with `layers` along the first dimension. Several need KV that `is_stacked`."""
-    if isinstance(handle, KV) and handle.stack is not None:
-        return LayerKV(*handle.stack[layers.start : layers.stop].narrow(3, start, length).unbind(1))
-    (layer,) = layers
-    return handle.read(layer, start, length)
-
-
 @dataclass(frozen=True)
 class TensorLayout:
+    """The shape and place of one layer's keys, or of its values."""
+
     heads: int
     size: int
     dtype: torch.dtype
@@ -100,6 +92,8 @@ class LayerLayout:
 
 @dataclass(frozen=True)
 class KVLayout:
+    """What a model's KV looks like, layer by layer. A model that needs a cache of its own has no layers here."""
+
     layers: tuple[LayerLayout, ...]
     movable: bool  # whether the rotations account for all that position does to the KV
 
@@ -144,12 +138,12 @@ class KVLayout:
 
         return KV([LayerKV(take(layer.keys), take(layer.values)) for layer in self.layers])
 
-    def copy(self, source: KVHandle, start: int, length: int, room: int = 0) -> KV:
-        """A copy of some tokens that keeps nothing else of `source` alive, in a buffer of at least `room`."""
-        copied = self.allocate(max(length, room))
+    def copy(self, source: KV, start: int, length: int, capacity: int = 0) -> KV:
+        """A copy of some tokens that keeps nothing else of `source` alive, in a buffer of at least `capacity`."""
+        copied = self.allocate(max(length, capacity))
         depth = len(self.layers)
-        for layers in groups(range(depth), depth if is_stacked(source) and is_stacked(copied) else 1):
-            pairs = zip(read_layers(copied, layers, 0, length), read_layers(source, layers, start, length), strict=True)
+        for layers in groups(range(depth), 1 if source.stack is None or copied.stack is None else depth):
+            pairs = zip(copied.read_layers(layers, 0, length), source.read_layers(layers, start, length), strict=True)
             for target, tensor in pairs:
                 target.copy_(tensor)
         return copied
@@ -180,3 +174,11 @@ def free_memory(devices: Iterable[torch.device]) -> int:
     """The bytes that are free on `devices`. Any but a CUDA device is taken to share the host's memory."""
     cuda = [device for device in devices if device.type == "cuda"]
     return sum(torch.cuda.mem_get_info(device)[0] for device in cuda) if cuda else psutil.virtual_memory().available
+
+
+def tensor_digest(tensor: Tensor) -> bytes:
+    """A hash of its dtype, shape and values."""
+    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    if not tensor.is_meta:
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()

@@ -1,48 +1,109 @@
-"""One buffer that call after call borrows. Touching new host memory costs more than assembling KV in it."""
+"""The KV buffers of running sequences."""
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from kvcomm.cache.layout import KV, KVLayout
 
-_LEAST_BYTES = 4 << 20  # the allocator itself reuses smaller ones
-_SHARE = 8  # it may take one part in this many of the engine's budget
-ROOM_STEP = 512  # tokens
+_LEAST_KEPT = 4 << 20  # bytes; the allocator itself reuses smaller buffers
+_KEPT_SHARE, _RUNNING_SHARE = 1 / 8, 1 / 2  # of the budget
+_NOMINAL_BYTES = 1 << 16  # a token, where recurrent state is all there is: such calls can't all run at once either
+CAPACITY_STEP = 512  # tokens
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Allocation:
-    """The buffer is free again once this object is gone, so no view of it may outlive that."""
+    """One sequence's KV: a buffer with room for `capacity` tokens, or the model's own cache if it needs one."""
 
     buffer: KV
-    room: int
+    capacity: int
+    lease: "_Lease | None" = None  # if the buffer is the pool's: it serves no other sequence while this object lives
+    own_cache: Any = None
+
+    def clear(self) -> None:
+        """Let go of the KV, though an error's traceback may keep this object."""
+        self.buffer, self.lease, self.own_cache = KV([]), None, None
+
+
+class _Lease:
+    pass
 
 
 class KVPool:
-    """Only the worker lends it."""
+    """Gives running sequences their buffers, and counts the bytes. It has no lock: its owner holds one.
 
-    def __init__(self, layout: KVLayout, budget: int, for_graphs: bool = False) -> None:
-        self._layout, self._least, self._most = layout, 1 if for_graphs else _LEAST_BYTES, budget // _SHARE
-        self._kept: Allocation | None = None  # a copy of it is lent
-        self._lent: Callable[[], Allocation | None] = lambda: None
+    Together they may take half of the budget, but one that is alone always gets its buffer. One buffer is kept from
+    call to call, because touching new host memory costs more than assembling KV in it.
+    """
+
+    def __init__(self, layout: KVLayout, bytes_per_token: int, limit: int, for_graphs: bool = False) -> None:
+        self._layout, self._bytes_per_token, self._limit = layout, bytes_per_token or _NOMINAL_BYTES, limit
+        self._for_graphs = for_graphs
+        self._running: set[Allocation] = set()
+        self._exempt = False  # the budget has no room for the one that is running
+        self._kept: Allocation | None = None
+        self._lease: Callable[[], _Lease | None] = lambda: None
 
     @property
     def nbytes(self) -> int:
-        return self._layout.nbytes(kept.room) if (kept := self._kept) else 0
+        """What the budget is charged."""
+        counted = [] if self._exempt else [*self._running]
+        if self._kept and not any(each.buffer is self._kept.buffer for each in counted):
+            counted.append(self._kept)
+        return sum(self.bytes_for(each.capacity) for each in counted)
 
-    def lend(self, room: int) -> Allocation | None:
-        """None if it is in use, or `room` is too little or too much to keep. Its contents are an earlier call's."""
-        if self._lent() or not self._least <= self._layout.nbytes(room) <= self._most:
-            return None
-        if (kept := self._kept) is None or kept.room < room:
-            generous = -(-(room + room // 4) // ROOM_STEP) * ROOM_STEP  # so that it seldom grows
-            room = generous if self._layout.nbytes(generous) <= self._most else room
-            self._kept = kept = None  # first, so that its memory can serve the next
-            self._kept = kept = Allocation(self._layout.allocate(room), room)
-        self._lent = weakref.ref(loan := replace(kept))
-        return loan
+    @property
+    def can_shrink(self) -> bool:
+        return bool(self._kept) or (len(self._running) == 1 and not self._exempt)
 
-    def drop(self) -> None:
-        """From any thread. A borrower keeps it for as long as it needs it."""
+    def shrink(self) -> None:
+        """Let go of the kept buffer or, if there is none, leave the lone running sequence out of the budget."""
+        self._exempt |= not self._kept and len(self._running) == 1
+        self.drop_kept()
+
+    def drop_kept(self) -> None:
+        """A sequence that has it keeps it for as long as it runs."""
         self._kept = None
+
+    def bytes_for(self, tokens: int) -> int:
+        return self._layout.nbytes(tokens) if self._layout.layers else tokens * self._bytes_per_token
+
+    def fits(self, tokens: int) -> bool:
+        """Whether running sequences may take that many tokens more."""
+        held = sum(each.capacity for each in self._running)
+        return self.bytes_for(held + tokens) <= _RUNNING_SHARE * self._limit
+
+    def allocate(self, capacity: int, buffer: KV | None = None) -> Allocation:
+        """With `buffer` as its own, if one is given. Otherwise its contents may be an earlier call's."""
+        allocation = (None if buffer else self._lend(capacity)) or Allocation(
+            buffer or self._layout.allocate(capacity), capacity
+        )
+        self._exempt = not self._running and not self.fits(capacity)
+        self._running.add(allocation)
+        return allocation
+
+    def replace(self, allocation: Allocation, buffer: KV, capacity: int) -> None:
+        """Give a running sequence another buffer."""
+        self._exempt = self._running == {allocation} and not self.fits(capacity - allocation.capacity)
+        allocation.buffer, allocation.capacity, allocation.lease = buffer, capacity, None
+
+    def release(self, allocation: Allocation) -> None:
+        self._running.discard(allocation)
+        self._exempt &= bool(self._running)
+
+    def _lend(self, capacity: int) -> Allocation | None:
+        """The kept buffer, unless it is in use, or `capacity` is too little or too much to keep."""
+        least, most = 1 if self._for_graphs else _LEAST_KEPT, _KEPT_SHARE * self._limit
+        if self._lease() or not least <= self._layout.nbytes(capacity) <= most:
+            return None
+        if self._kept is None or self._kept.capacity < capacity:
+            generous = -(-(capacity + capacity // 4) // CAPACITY_STEP) * CAPACITY_STEP  # so that it seldom grows
+            capacity = generous if self._layout.nbytes(generous) <= most else capacity
+            self._kept = None  # first, so that its memory can serve the next
+            self._kept = Allocation(self._layout.allocate(capacity), capacity)
+        if self._for_graphs:  # they read past the last token, where a NaN would spread even through the mask
+            self._kept.buffer.clear()
+        self._lease = weakref.ref(lease := _Lease())
+        return Allocation(self._kept.buffer, self._kept.capacity, lease)

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from torch import Tensor
 
-from kvcomm.cache.layout import KVHandle
+from kvcomm.cache.layout import KV
 from kvcomm.prompt.tokens import Tokens
 
 MatchKind = Literal[
@@ -21,9 +21,9 @@ MatchKind = Literal[
 
 
 class TokenProvenance(IntEnum):
-    """How a token of a conversation came by its KV."""
+    """How a token came by its KV."""
 
-    OWN = 0  # it was new there, and computed
+    OWN = 0  # it was new in this conversation, and computed there
     MOVED = 1  # from another context
     REPAIRED = 2  # it could have been moved, and was computed
 
@@ -34,26 +34,62 @@ class Segment:
 
     tokens: Tokens
     start: int  # the position of its first token there, which its keys are rotated for
-    kv: KVHandle
+    kv: KV
     nbytes: int
     salt: str
     producer: str
     origin: Literal["prompt", "reply"]
     salience: Tensor | None = None  # if it was preloaded: the most attention that each token got, [layers, tokens]
     snapshot: Any = None  # in place of `kv`, for a model with a cache of its own: that cache after all the tokens
-    fates: Tokens | None = None  # if it is a conversation: each token's `TokenProvenance`
+    provenance: Tokens | None = None  # if it is a conversation: each token's `TokenProvenance`
     source: str | None = None  # if it was read from a store: its passage's key there
     serial: int = field(default_factory=count().__next__)  # lower is older
 
 
+class Match(Protocol):
+    """The prompt's tokens [start, end), which have stored KV, as a policy sees them."""
+
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    @property
+    def kind(self) -> MatchKind: ...
+    def __len__(self) -> int: ...
+
+    @property
+    def slot(self) -> str:
+        """The placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from."""
+
+    @property
+    def producer(self) -> str:
+        """The agent that computed the KV."""
+
+    @property
+    def origin(self) -> str:
+        """What the text was to that agent: "prompt", "reply" or "preloaded"."""
+
+    @property
+    def source(self) -> tuple[int, int]:
+        """An id of the stored KV, equal for two matches that start at the same token of it."""
+
+    @property
+    def salience(self) -> Tensor | None:
+        """If it was preloaded: the most attention that each token got then, [layers, tokens]."""
+
+    @property
+    def provenance(self) -> Tokens:
+        """Each token's `TokenProvenance`, if it is reused here."""
+
+
 @dataclass(frozen=True, eq=False)
 class SegmentMatch:
-    """The prompt's tokens [start, end) have stored KV."""
+    """A `Match`, with the segment that has its KV."""
 
     start: int
     end: int
     kind: MatchKind
-    slot: str  # the placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from
+    slot: str
     segment: Segment = field(repr=False)
     offset: int = field(repr=False)  # the index in the segment of the token at `start`
 
@@ -62,22 +98,32 @@ class SegmentMatch:
 
     @property
     def producer(self) -> str:
-        """The agent that computed the KV."""
         return self.segment.producer
 
     @property
+    def origin(self) -> str:
+        return self.segment.origin if self.segment.salience is None else "preloaded"
+
+    @property
+    def source(self) -> tuple[int, int]:
+        return self.segment.serial, self.offset
+
+    @property
+    def salience(self) -> Tensor | None:
+        return None if (whole := self.segment.salience) is None else whole.narrow(1, self.offset, len(self)).clone()
+
+    @property
     def provenance(self) -> Tokens:
-        """Each token's `TokenProvenance`, if it is reused here."""
-        fates = self.segment.fates
-        return (
-            np.full(len(self), TokenProvenance.MOVED) if fates is None else fates[self.offset : self.offset + len(self)]
-        )
+        if (whole := self.segment.provenance) is None:
+            return np.full(len(self), TokenProvenance.MOVED)
+        return whole[self.offset : self.offset + len(self)].copy()
 
 
 def all_of(segment: Segment) -> SegmentMatch:
-    """Where it was computed."""
+    """A match for the whole segment, at the position where it was computed."""
     return SegmentMatch(segment.start, segment.start + len(segment.tokens), "prefix", segment.origin, segment, 0)
 
 
-def positions_of(matches: Iterable[SegmentMatch]) -> Tokens:
+def positions_of(matches: Iterable[Match]) -> Tokens:
+    """The prompt's positions that `matches` cover."""
     return np.concatenate([np.arange(0), *(np.arange(match.start, match.end) for match in matches)])

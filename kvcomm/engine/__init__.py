@@ -1,1 +1,1 @@
-"""The engine: its memory, its requests, its worker, and the life of a call."""
+"""The engine: one loop that fills a batch from all the work that there is, runs it, and hands out the results."""

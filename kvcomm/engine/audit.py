@@ -1,132 +1,180 @@
-"""An audit: after a reply is out, measure how far its call strayed from the dense model, and learn from the truth."""
+"""Audits: after a reply is out, measuring how far its call strayed from the dense model."""
 
-from collections import defaultdict
-from dataclasses import replace
+import threading
+from collections.abc import Iterable
 from functools import partial
 from math import isfinite
-from typing import Self
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from loguru import logger
 from torch import Tensor
 
-from kvcomm.backends.hf.capture import AttentionCapture
-from kvcomm.backends.hf.divergence import KL_TOKENS, kl_divergence
-from kvcomm.backends.hf.sequence import Sequence
-from kvcomm.cache.segment import SegmentMatch, positions_of
-from kvcomm.engine.job import Chunks, Job, chunk
-from kvcomm.engine.planning import Planner
-from kvcomm.policies.base import AuditOrder
+from kvcomm.backends.base import BatchItem
+from kvcomm.cache.assemble import KVView
+from kvcomm.cache.budget import Charge
+from kvcomm.cache.manager import KVCacheManager
+from kvcomm.cache.pool import Allocation
+from kvcomm.cache.segment import Segment
+from kvcomm.cache.transaction import LogEntry
+from kvcomm.engine.job import Job, Steps, probe_rows
 from kvcomm.prompt.tokens import Tokens
-from kvcomm.reuse.attention_prior import expected_attention, observe_regard
-from kvcomm.reuse.estimator import Finding
-from kvcomm.reuse.knowledge import pooled_route
-from kvcomm.reuse.observation import Route
-from kvcomm.reuse.regression import FADING, Moments
+from kvcomm.reuse.capture import AttentionCapture
+from kvcomm.reuse.divergence import KL_TOKENS, kl_divergence
+from kvcomm.reuse.interface import Audit, Finding, Update
+from kvcomm.reuse.planner import plan_prefill
+from kvcomm.reuse.state import AuditTally
+from kvcomm.reuse.workspace import PrefillWorkspace
 
-_CHUNK = 512  # tokens; all of a chunk is lost when it gives way, and shorter ones cost more for each token
-_WATCHED = 16  # tokens of the reply, whose attention is learned from
+if TYPE_CHECKING:
+    from kvcomm.engine.sequence import Sequence
+
+_ATTENDING = 16  # tokens of the reply, whose attention is measured
 _BROKEN = 10.0  # the KL that is charged for logits that aren't numbers
+_WAITING_ON_SAME_ROUTES = 2
+_WAITING_SHARE = 0.25  # of the budget, unless there is only one
 
 
-class Audit(Job):
-    """It owns the call's buffer, `served`, whose KV is exact up to `approximate`, or all of it if that is None.
+class AuditJob(Job):
+    """One audit. It owns the KV that its call was served, and computes the dense model's beside it.
 
-    KL is taken along the first tokens of `reply`, which are the dense model's own until the two differ.
+    KL is taken along the first tokens of the reply, which are the dense model's own until the two differ.
     A call without a reply is judged along the dense model's greedy one.
     """
 
-    def __init__(
-        self, order: AuditOrder, planner: Planner, served: Sequence, approximate: int | None, reply: Tokens
-    ) -> None:
-        self._order, self._planner, self._served, self._approximate = order, planner, served, approximate
-        self._executor, self._learning = planner.executor, planner.learning
-        self._prompt = planner.order.prompt.tokens
-        self._most = min(KL_TOKENS, served.variant.longest - len(self._prompt) + 1)
-        self._reply = reply[: self._most]
-        self._room = len(self._prompt) + self._most
-        self.nbytes = served.layout.nbytes(self._room if served.loan else served.room)
-        self.subject = frozenset(order.matches.values())
-        self.segments = frozenset(match.segment for match in (*planner.matches.prefix, *planner.matches.others))
+    def __init__(self, sequence: "Sequence[Any]", audit: Audit, capacity: int) -> None:
+        super().__init__()
+        self.routes, self._audit, self._capacity = audit.routes, audit, capacity
+        self._engine, self._params, self._matches = sequence.engine, sequence.params, sequence.matches
+        self._prompt, self._layout = self._params.prompt.tokens, sequence.variant.layout
+        self._approximate = sequence.prefill.first_approximate
+        reply = () if sequence.task.reply is None else sequence.task.reply
+        self._reply = np.array(reply[: capacity - len(self._prompt)], dtype=np.int64)
+        self._served = Allocation(sequence.kv.buffer, capacity)
+        if sequence.kv.lease:  # the pool's buffer is for the next call
+            self._served = self._head(len(self._prompt))
 
-    def detached(self) -> Self:
-        """Give the engine's spare buffer back, if the call had that."""
-        if self._served.loan:
-            self._served = self._served.head(len(self._prompt), self._room)
-        return self
-
-    def run(self) -> Chunks[None]:
-        routes = {*self._order.matches.values(), *self._order.pools}
-        if not self._order.is_due(map(self._learning.state, routes)):
-            return  # an audit that was ahead of this one has told us enough
-        dense = yield from self._dense()
+    def steps(self) -> Steps[None]:
+        audit, learned, length = self._audit, self._engine.learned, len(self._prompt)
+        if not audit.is_due():
+            return
+        dense = self._served
+        if (start := self._approximate) is not None:
+            yield self._rows(dense := self._head(start), self._prompt[start:], start, logits=0)
         reply = self._reply if len(self._reply) else (yield from self._greedy_reply(dense))
-        judged = self._served if self._order.trial is None else (yield from chunk(self._try))
+        judged = (yield from self._serve_trial()) if audit.trial else self._served
         fed = np.concatenate([self._prompt[-1:], reply[:-1]])
-        logits = []
-        for sequence in (dense, judged):
-            logits.append((yield from chunk(partial(self._executor.follow, sequence, fed, len(self._prompt) - 1))))
-        kl = float(kl_divergence(*logits).mean())
-        if not logits[0].isfinite().all():
+        wanted: Tensor = yield self._rows(dense, fed, length - 1, len(fed))
+        found: Tensor = yield self._rows(judged, fed, length - 1, len(fed))
+        if not wanted.isfinite().all():
             raise FloatingPointError("the dense model's logits aren't all numbers")
-        agreement = float((logits[0].argmax(-1) == logits[1].argmax(-1)).float().mean())
-        finding = Finding(kl if isfinite(kl) else _BROKEN, agreement, self._order.exposure, judged is self._served)
-        self._learning.record(routes, finding)
-        yield from self._learn(dense, fed)
+        kl = kl if isfinite(kl := float(kl_divergence(wanted, found).mean())) else _BROKEN
+        top_token = float((wanted.argmax(-1) == found.argmax(-1)).float().mean())
+        tally = AuditTally(1) if audit.trial else AuditTally(1, 1, kl, top_token)
+        self._engine.audits.tally = self._engine.audits.tally.merge(tally)
+        for route in self.routes:
+            learned.apply(Update(AuditTally, route, tally.merge), self._params.salt)
+        if audit.learn:
+            finding = Finding(kl, top_token, not audit.trial, (yield from self._attention(dense, fed[:_ATTENDING])))
+            for update in audit.learn(KVView(self._layout, dense.buffer, 0, 0, length), finding):
+                learned.apply(update, self._params.salt)
+                yield None
 
-    def _dense(self) -> Chunks[Sequence]:
-        if self._approximate is None:
-            return self._served
-        dense = self._served.head(self._approximate, self._room)
-        for start in range(self._approximate, len(self._prompt), _CHUNK):
-            yield from chunk(partial(self._executor.extend, dense, self._prompt[start : start + _CHUNK]))
-        return dense
+    def _head(self, length: int) -> Allocation:
+        """A copy of the first tokens that were served."""
+        return Allocation(self._layout.copy(self._served.buffer, 0, length, self._capacity), self._capacity)
 
-    def _greedy_reply(self, dense: Sequence) -> Chunks[Tokens]:
-        reply: list[int] = []
-        last = self._prompt[-1:]
-        while len(reply) < self._most and not (reply and reply[-1] in self._executor.end_tokens):
-            logits: Tensor = yield from chunk(
-                partial(self._executor.follow, dense, last, len(self._prompt) - 1 + len(reply))
-            )
-            reply.append(int(logits.argmax()))
-            last = np.array(reply[-1:])
-        return np.array(reply)
+    def _rows(self, kv: Allocation, tokens: Tokens, start: int, logits: int) -> BatchItem:
+        return BatchItem(kv, self._params.variant, tokens, np.arange(start, start + len(tokens)), logits)
 
-    def _try(self) -> Sequence:
-        """Serve the prompt again, under the plan that was thought too risky."""
-        assert self._order.trial
-        return self._planner.serve(self._order.trial, self._room).sequence
+    def _greedy_reply(self, dense: Allocation) -> Steps[Tokens]:
+        tokens, ends = [int(self._prompt[-1])], self._engine.backend.generation_defaults().end_tokens
+        for position in range(len(self._prompt) - 1, self._capacity - 1):
+            tokens.append(int((yield self._rows(dense, np.array(tokens[-1:]), position, 1)).argmax()))
+            if tokens[-1] in ends:
+                break
+        return np.array(tokens[1:])
 
-    def _learn(self, dense: Sequence, fed: Tokens) -> Chunks[None]:
-        runs: dict[Route, dict[SegmentMatch, Tensor]] = defaultdict(dict)
-        for text, regard in (yield from self._regard(dense, fed[:_WATCHED])).items():
-            if text.kind == "run":
-                runs[self._order.matches[text]][text] = regard
-        pooled: dict[Route, Moments] = {}
-        for route, texts in runs.items():
-            moments = Moments.observe(dense.layout, dense.buffer, texts)
-            yield
-            if moments.finite:
-                self._learning.learn(route, moments, FADING)
-                pool = pooled_route(next(iter(texts)))
-                pooled[pool] = pooled[pool].plus(moments) if pool in pooled else moments
-                yield
-        for pool, moments in pooled.items():
-            self._learning.learn(pool, replace(moments, observations=1), FADING)
-            yield
+    def _serve_trial(self) -> Steps[Allocation]:
+        """Serve the prompt again, under a plan that its policy wants to know about."""
+        assert self._audit.trial
+        params, kv = self._params, self._head(0)
+        workspace = PrefillWorkspace(
+            self._layout, params.prompt, params.salt, self._matches, self._engine.learned, kv.buffer
+        )
+        as_rows = partial(probe_rows, kv, params.variant, self._prompt)
+        _, plan = yield from plan_prefill(workspace, params.policy, self._audit.trial, as_rows)
+        yield BatchItem(kv, params.variant, self._prompt[plan.computed], plan.computed, logits=0)
+        return kv
 
-    def _regard(self, dense: Sequence, fed: Tokens) -> Chunks[dict[SegmentMatch, Tensor]]:
-        """Where the reply looks, by text."""
-        texts, start = list(self._order.matches), len(self._prompt) - 1
+    def _attention(self, dense: Allocation, fed: Tokens) -> Steps[Tensor]:
+        """The mean attention that `fed` pays each token of the prompt."""
+        length, depth = len(self._prompt), len(self._layout.layers)
+        capture = AttentionCapture(range(depth), np.arange(length - 1, length - 1 + len(fed)))
+        yield BatchItem(dense, self._params.variant, fed, capture.queries, 0, depth - 1, capture)
+        return torch.mean(capture.result(), (0, 1))[:length]
 
-        def watch() -> Tensor:
-            watched = AttentionCapture(range(len(dense.buffer.layers)), len(fed))
-            return self._executor.probe_attention(dense, fed, np.arange(start, start + len(fed)), watched)
+    def _on_end(self, error: BaseException | None) -> None:
+        if error:  # it harms no call
+            self._engine.cache.budget.count_fault()
+            logger.opt(exception=error).error("an audit failed")
 
-        stored = positions_of(texts)
-        paid = (yield from chunk(watch)).mean((0, 1))[stored]
-        both = torch.stack([paid / paid.sum().clamp_min(1e-9), expected_attention(stored, len(self._prompt))])
-        return {
-            text: observe_regard(*part) for text, part in zip(texts, both.split(list(map(len, texts)), 1), strict=True)
-        }
+
+class AuditQueue:
+    """The audits that wait, oldest first, and the one that is running. Those that wait are charged to the budget."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self._budget, self._transactions = cache.budget, cache.transactions
+        self._waiting: dict[AuditJob, bool] = {}  # whether its request has committed; guarded by the budget's lock
+        self.running: AuditJob | None = None
+        self.woken, self.last_commit = threading.Event(), 0.0
+        self.tally, self.seconds = AuditTally(), 0.0  # over those that have ended
+
+    def __bool__(self) -> bool:
+        with self._budget.lock:
+            return any(self._waiting.values()) or self.running is not None
+
+    def stage(self, sequence: "Sequence[Any]", audit: Audit, used: Iterable[Segment]) -> None:
+        """Waiting audits mustn't crowd out stored KV, so this one may be left out. Its routes stay due for one."""
+        kv, request, prompt_length = sequence.kv, sequence.request, len(sequence.params.prompt.tokens)
+        capacity = min(prompt_length + KL_TOKENS, sequence.variant.longest + 1)
+        nbytes = sequence.variant.layout.nbytes(capacity if kv.lease else kv.capacity)
+        with self._budget.lock:
+            ahead = [job for job in self._waiting if self._transactions.owners.get(job, request) is request]
+            held = sum(self._budget.charges[job].nbytes for job in self._waiting if job in self._budget.charges)
+        if sum(job.routes == audit.routes for job in ahead) >= _WAITING_ON_SAME_ROUTES:
+            return
+        if ahead and nbytes + held > _WAITING_SHARE * self._budget.limit:
+            return
+        job, holds = AuditJob(sequence, audit, capacity), frozenset(sequence.matches.in_order_of_eviction())
+        with self._budget.lock:
+            self._waiting[job] = False
+            charge = Charge(nbytes, partial(self._waiting.__delitem__, job), holds, counts_as_dropped=True)
+            self._transactions.stage(request, job, LogEntry(partial(self._commit, job)), charge, used)
+
+    def current(self) -> AuditJob | None:
+        """The one that is running, or else the oldest, which is outside the budget from now on."""
+        with self._budget.lock:
+            if not self.running and (job := next((job for job, ready in self._waiting.items() if ready), None)):
+                self.running = job
+                self._budget.remove(job)
+            return self.running
+
+    def retire(self) -> bool:
+        """Forget the running one if it has ended, and say whether it had."""
+        if not (self.running and self.running.ended):
+            return False
+        self.seconds, self.running = self.seconds + self.running.seconds, None
+        return True
+
+    def abort(self) -> None:
+        if self.running and not self.running.ended:
+            self.running.end()
+
+    def _commit(self, job: AuditJob) -> None:
+        with self._budget.lock:
+            if job in self._waiting:
+                self._waiting[job], self.last_commit = True, perf_counter()
+        self.woken.set()

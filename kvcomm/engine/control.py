@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvcomm.backends.hf.variants import Variants
+from kvcomm.cache.scope import scope
 from kvcomm.cache.segment import Segment, SegmentMatch
-from kvcomm.engine.memory import Memory
-from kvcomm.engine.scope import scope
-from kvcomm.engine.storage import Storage
+from kvcomm.engine.engine import Engine
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Part, Prompt
 from kvcomm.store.control import CacheControl, Content, ContentOptions
@@ -26,36 +24,29 @@ _ENGINE = "engine"
 class EngineControl(CacheControl):
     """A chat's `cache`. Without `model`, content is this engine's, under the adapters that are active."""
 
-    def __init__(
-        self,
-        variants: Variants,
-        memory: Memory,
-        storage: Storage | None,
-        codec: ChatCodec,
-        check_usable: Callable[[], None],
-    ) -> None:
-        self._variants, self._memory, self._storage, self._check_usable = variants, memory, storage, check_usable
-        self._stack, self._owned = storage.stack if storage else TierStack([]), False
+    def __init__(self, engine: Engine, codec: ChatCodec) -> None:
+        self._engine, self._backend, self._storage = engine, engine.backend, engine.storage
+        self._stack, self._owned = engine.storage.stack if engine.storage else TierStack([]), False
         self._own_codec, self._codec, self._codecs = codec, None, {}
 
     def stats(self) -> list[TierStats]:
-        usage = self._memory.usage()
+        budget = self._engine.cache.budget
         own = TierStats(
             name=_ENGINE,
             location=_ENGINE,
             available=True,
-            bytes=usage["bytes"],
-            cap=usage["memory"],
-            faults=usage["dropped"],
+            bytes=budget.nbytes,
+            cap=budget.limit,
+            faults=budget.dropped,
         )
         return [own, *super().stats()]
 
     @property
     def _own(self) -> Registration:
-        return self._storage.registration if self._storage else Registration(name=self._variants.name, id=_ENGINE)
+        return self._storage.registration if self._storage else Registration(name=self._backend.name, id=_ENGINE)
 
     def _tiers(self) -> Mapping[str, TierControl]:
-        return {_ENGINE: _EngineTierControl(self._memory, self._is_own), **self._store_tiers()}
+        return {_ENGINE: _EngineTierControl(self._engine, self._is_own), **self._store_tiers()}
 
     def _is_own(self, space: KeySpace) -> bool:
         return (space.model, space.world_size) == (self._own.id, 1)
@@ -72,10 +63,10 @@ class EngineControl(CacheControl):
         chain = super()._resolve(content, options, space)
         if not self._is_own(chain.space):
             return chain
-        return Chain(replace(chain.space, variant=self._variants.select(None, len(chain.tokens)).tag), chain.tokens)
+        return Chain(replace(chain.space, variant=self._backend.variant(None, len(chain.tokens)).tag), chain.tokens)
 
     def _settle(self) -> None:
-        self._check_usable()
+        self._engine.core.check_usable()
         if self._storage:
             self._storage.writes.flush()
         super()._settle()
@@ -85,7 +76,7 @@ class EngineControl(CacheControl):
             return 0
         if not self._is_own(chain.space):
             return super()._load(chain)
-        layout = self._variants.layout_for(len(chain.tokens))
+        layout = self._backend.layout_for(len(chain.tokens))
         # A prompt's last token is never taken from storage, so this one has a token more.
         tokens = np.append(chain.tokens, 0)
         prompt, salt = Prompt(tokens, (Part(0, len(tokens) - 1, "plain"),), ""), _scope_of(chain)
@@ -93,31 +84,37 @@ class EngineControl(CacheControl):
 
 
 class _EngineTierControl(TierControl):
-    def __init__(self, memory: Memory, is_own: Callable[[KeySpace], bool]) -> None:
-        self._memory, self._is_own = memory, is_own
+    def __init__(self, engine: Engine, is_own: Callable[[KeySpace], bool]) -> None:
+        self._engine, self._cache, self._is_own = engine, engine.cache, is_own
 
     def held(self, content: Chain) -> Held:
         prefix, runs = self._find(content)
-        pinned = bool(prefix or runs) and self._memory.pinned.issuperset(match.segment for match in (*prefix, *runs))
+        pinned = bool(prefix or runs) and self._cache.budget.pinned.issuperset(
+            match.segment for match in (*prefix, *runs)
+        )
         return Held(prefix[-1].end if prefix else 0, sum(map(len, runs)), pinned)
 
     def pin(self, content: Chain, pinned: bool) -> int:
-        return self._memory.pin(self._segments(content), pinned)
+        return self._cache.pin(self._segments(content), pinned)
 
     def evict(self, content: Chain, force: bool) -> int:
         removed = 0
-        while count := self._memory.remove(self._segments(content) - (frozenset() if force else self._memory.pinned)):
+        while count := self._cache.remove(
+            self._segments(content) - (frozenset() if force else self._cache.budget.pinned)
+        ):
             removed += count  # one copy of a text may have hidden another
         if self._is_own(content.space):
-            removed += self._memory.remove(self._memory.conversations_with(content.tokens, _scope_of(content)))
+            removed += self._cache.remove(self._cache.conversations_with(content.tokens, _scope_of(content)))
         return removed
 
     def clear(self) -> None:
-        self._memory.clear()
+        self._engine.clear()
 
     def _find(self, content: Chain) -> tuple[tuple[SegmentMatch, ...], tuple[SegmentMatch, ...]]:
         """Its prefix, and the runs in it."""
-        return self._memory.find(content.tokens, _scope_of(content)) if self._is_own(content.space) else ((), ())
+        if not self._is_own(content.space):
+            return (), ()
+        return self._cache.prefix(content.tokens, salt := _scope_of(content)), self._cache.runs(content.tokens, salt)
 
     def _segments(self, content: Chain) -> set[Segment]:
         return {match.segment for matches in self._find(content) for match in matches}

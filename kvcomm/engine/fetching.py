@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvcomm.cache import codec
-from kvcomm.cache.index import MIN_RUN, Fetched, IndexEntry, Matches
+from kvcomm.cache.cut import segment_bytes
+from kvcomm.cache.index import MIN_RUN, Fetched, Fidelity, IndexEntry, Matches
 from kvcomm.cache.layout import KV, KVLayout
 from kvcomm.cache.segment import Segment
-from kvcomm.engine.staging import segment_bytes
 from kvcomm.prompt.index import Hit
 from kvcomm.prompt.tokens import Prompt
 from kvcomm.store.blocks import Block, covers, unpack
@@ -32,9 +32,9 @@ class Fetch:
     salt: str
     known: Matches
     watch: Callable[[Callable[[Heartbeat], object]], None]  # runs its argument under a `Watchdog`
-    room: int | None  # of the call's buffer, if it is for a call
+    capacity: int | None  # of the call's buffer, if it is for a call
     _buffer: KV | None = None
-    _listings: list[IndexEntry] = field(default_factory=list)
+    _entries: list[IndexEntry] = field(default_factory=list)
 
     def run(self, passages: bool) -> Fetched:
         """The segments that were read whole. If the store stalls, those from before that."""
@@ -45,8 +45,8 @@ class Fetch:
                 self._read_passages(exact, heartbeat)
 
         self.watch(work)
-        listings = list(self._listings)
-        return Fetched(listings, self._buffer if listings and listings[0].exact else None)
+        entries = list(self._entries)
+        return Fetched(entries, self._buffer if entries and entries[0].fidelity is Fidelity.EXACT else None)
 
     def _read_prefix(self, heartbeat: Heartbeat) -> int:
         """Returns the length of the exact prefix with what was read."""
@@ -57,8 +57,8 @@ class Fetch:
         if (end := min(end, len(tokens) - 1)) - known < BRANCH_TOKENS:
             return known
         blocks = [block for block in blocks if block.shared(known, end)]
-        if self.room:
-            self._buffer = self.layout.allocate(self.room)
+        if self.capacity:
+            self._buffer = self.layout.allocate(self.capacity)
         positions = range(known, end)
         kv = self._buffer.view(known, len(positions)) if self._buffer else self.layout.allocate(len(positions))
         if lost := self._read_blocks(self.store, blocks, kv, positions, heartbeat):
@@ -67,7 +67,7 @@ class Fetch:
             kv = kv.view(0, end - known) if self._buffer else self.layout.copy(kv, 0, end - known)
         nbytes = segment_bytes(self.layout, end - known)
         segment = Segment(tokens[known:end].copy(), known, kv, nbytes, self.salt, "(store)", "prompt")
-        self._listings.append(IndexEntry(segment, tokens, exact=True, movable=False))
+        self._entries.append(IndexEntry(segment, Fidelity.EXACT, tokens, movable=False))
         return end
 
     def _read_passages(self, exact: int, heartbeat: Heartbeat) -> None:
@@ -116,7 +116,7 @@ class Fetch:
             salience,
             source=passage.key,
         )
-        self._listings.append(IndexEntry(segment, tokens))
+        self._entries.append(IndexEntry(segment))
 
     def _read_blocks(
         self, store: Tier | TierStack, blocks: list[Block], target: KV, positions: range, heartbeat: Heartbeat

@@ -6,58 +6,50 @@ the stock model makes them, whatever it does after its last layer.
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from kvcomm.backends.hf.executor import Executor
-from kvcomm.backends.hf.sequence import Sequence
 from kvcomm.cache import codec
 from kvcomm.cache.layout import KV
+from kvcomm.cache.pool import Allocation
+from kvcomm.cache.scope import salt_and_variant
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call, Received, RequestParams, Timing
-from kvcomm.engine.planning import Served
-from kvcomm.engine.schedule import PrefillPlan
-from kvcomm.engine.scope import salt_and_variant
+from kvcomm.engine.job import Steps
+from kvcomm.engine.params import Received, RequestParams
+from kvcomm.engine.sequence import Sequence
+from kvcomm.engine.tasks import Task, Timing
 from kvcomm.errors import InvalidRequest
 from kvcomm.outputs import Report, Span
-from kvcomm.policies.base import Plan
-from kvcomm.policies.learned import Learned
+from kvcomm.prompt.tokens import Prompt
 from kvcomm.transfer.buffer import CHANNELS, LookupBuffer
 from kvcomm.transfer.entry import Header, Origin, message_of
 
 
-class HandOverCall(Call[Timing]):
-    """Its buffer can be sent before its KV is staged, so that the decode side doesn't wait for that."""
+class HandOver(Task[None]):
+    """A prefill for another engine. Its buffer can be sent before its KV is staged, so that nobody waits for that."""
 
-    replies, brisk = False, True
+    def __init__(self) -> None:
+        self.prefilled: tuple[Allocation, Report] | None = None
+        self.settled = threading.Event()  # it is prefilled, or has ended without
+        self.ttft = 0.0
 
-    def __init__(self, order: RequestParams) -> None:
-        super().__init__(order, 0)
-        self.buffer: KV | None = None
-        self.settled = settled = threading.Event()  # it has its buffer, or has ended without
-        self.future.add_done_callback(lambda _: settled.set())
-
-    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        self._first_token(logits)
-        self.buffer = sequence.buffer  # an audit writes only from the last token on
-        self._loan = sequence.loan  # or the buffer could be lent again while it is being sent
+    def run(self, sequence: Sequence[Any], logits: Tensor) -> Steps[None]:
+        yield from super().run(sequence, logits)
+        # With the lease, so that no other call gets the buffer. An audit writes only from the last token on.
+        self.prefilled, self.ttft = (replace(sequence.kv), sequence.prefill.report), sequence.ttft
         self.settled.set()
-        return False
 
-    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Timing:
-        return timing
+    def result(self, sequence: Sequence[Any], timing: Timing) -> None:
+        pass
 
 
-def resume(executor: Executor, call: Call[Any], received: Received) -> Served:
-    tokens, sequence = call.order.prompt.tokens, executor.open(call.room, call.order.variant, received.buffer)
-    last = np.array([len(tokens) - 1])
-    return Served(
-        Plan(), PrefillPlan([], last, received.report), sequence, executor.prefill(sequence, tokens, [], last)
-    )
+def landing_buffer(params: RequestParams, task: Task[Any]) -> KV:
+    """The buffer that a call receives its prefill in. It can be made while the other side is still prefilling."""
+    return params.variant.layout.allocate(task.capacity(len(params.prompt.tokens))).touch()
 
 
 class Transfer:
@@ -73,35 +65,45 @@ class Transfer:
             buffer = LookupBuffer(buffer, ttl=self._timeout, timeout=self._timeout)
         self._channel = CHANNELS[buffer]
 
-    def send(self, call: HandOverCall, req_id: str) -> None:
-        assert call.report
-        assert call.buffer
-        tokens, report = call.order.prompt.tokens, call.report
+    def send(self, params: RequestParams, task: HandOver, future: Future[None], req_id: str) -> Report:
+        """Wait for the prefill that `future` stands for, and leave it for the other side."""
+        settled = task.settled
+        future.add_done_callback(lambda _: settled.set())
+        try:
+            settled.wait()
+            if task.prefilled:
+                self._put(params, *task.prefilled, req_id)
+            if params.request is not None or not task.prefilled:  # a request mustn't commit before it is staged
+                future.result()
+        except BaseException:
+            future.cancel()
+            raise
+        assert task.prefilled
+        (_, report), task.prefilled = task.prefilled, None
+        return report
+
+    def _put(self, params: RequestParams, kv: Allocation, report: Report, req_id: str) -> None:
+        tokens = params.prompt.tokens
         note = {**asdict(report), "spans": [{**asdict(span), "text": ""} for span in report.spans]}
-        roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(call.order, not report.reused_tokens)
-        self._channel.put(req_id, message_of(tokens, roi, origin, _tensors(call.buffer, len(tokens) - 1), note))
+        roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(params, not report.reused_tokens)
+        self._channel.put(req_id, message_of(tokens, roi, origin, _tensors(kv.buffer, len(tokens) - 1), note))
 
-    def expect(self, call: Call[Any]) -> KV:
-        """Make the call's buffer while the other side is still prefilling."""
-        call.landing = call.order.variant.layout.allocate(call.room).touch()
-        return call.landing
-
-    def receive(self, call: Call[Any], req_id: str, timeout: float | None = None) -> Received | None:
-        order, policy, buffer = call.order, call.order.policy, call.landing or self.expect(call)
-        exact = not policy.moves_kv or policy == Learned(max_kl=0)
+    def receive(self, params: RequestParams, buffer: KV, req_id: str, timeout: float | None = None) -> Received | None:
+        """Read an entry into `buffer`. None if it doesn't come in time."""
+        exact = params.policy.requires_exact_kv()
 
         def accept(header: Header) -> Callable[[Iterator[Tensor]], Received]:
-            header.check(req_id, order.prompt.tokens, self._origin(order, exact))
+            header.check(req_id, params.prompt.tokens, self._origin(params, exact))
             wanted = [
                 (tensor.dtype, [len(header.tokens) - 1, tensor.heads, tensor.size])
-                for layer in order.variant.layout.layers
+                for layer in params.variant.layout.layers
                 for tensor in layer.tensors
             ]
             if header.specs != wanted or not header.note:
                 raise InvalidRequest(
                     f"the entry {req_id!r:.80} lacks the shape, the dtype or the report of an engine's"
                 )
-            return partial(_read, call, header, buffer)
+            return partial(_read, params.prompt, header, buffer)
 
         return self._channel.take(req_id, self._timeout if timeout is None else timeout, accept)
 
@@ -109,13 +111,12 @@ class Transfer:
         """Free an entry that nobody will read, which would hold others back until it expired."""
         self._channel.take(req_id, 0, lambda _: lambda _: None)
 
-    def _origin(self, order: RequestParams, exact: bool) -> Origin:
-        salt, variant = salt_and_variant(order.salt)
+    def _origin(self, params: RequestParams, exact: bool) -> Origin:
+        salt, variant = salt_and_variant(params.salt)
         return Origin(f"{self.model_id} {variant}".strip(), salt, exact)
 
 
-def _read(call: Call[Any], header: Header, buffer: KV, records: Iterator[Tensor]) -> Received:
-    prompt = call.order.prompt
+def _read(prompt: Prompt, header: Header, buffer: KV, records: Iterator[Tensor]) -> Received:
     for target, record in zip(_tensors(buffer, len(header.tokens) - 1), records, strict=True):
         codec.decode(record, [target])
     spans = (Span(**each) for each in header.note["spans"])

@@ -1,37 +1,76 @@
-"""Work that is put off until after a reply."""
+"""A job: work that the scheduler advances a pass at a time. Calls and audits are its two kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable
-from typing import TypeVar
+from collections.abc import Generator
+from concurrent.futures import Future
+from time import perf_counter
+from typing import Any, TypeVar
 
-from kvcomm.backends.hf.executor import Interrupted
-from kvcomm.cache.segment import Segment
+import torch
+from torch import Tensor
+
+from kvcomm.backends.base import BatchItem, Interrupted, Variant
+from kvcomm.cache.pool import Allocation
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.workspace import Probe
 
 _Result = TypeVar("_Result")
-Chunks = Generator[None, None, _Result]
-"""Work that yields wherever a call may come first."""
+Steps = Generator[BatchItem | Future[Any] | None, Any, _Result]
+"""Work as a generator. It yields rows and gets their logits back, a future to wait for, or None to let others run."""
 
 
 class Job(ABC):
-    """It is staged in a request like anything else, and joins the backlog when that commits."""
+    """Runs its `steps` as far as the rows that they need next, which the scheduler may take in several chunks."""
 
-    nbytes: int  # of its own
-    segments: frozenset[Segment]  # that it keeps alive; it is charged for each that is no longer stored
-    subject: Hashable  # few jobs on one subject are worth waiting at once
+    def __init__(self) -> None:
+        self.rows: BatchItem | None = None  # that are still to be run
+        self.ended = False
+        self.seconds = 0.0  # of its own work, and its share of passes
+        self._steps: Steps[None] | None = None
+        self._awaited: Future[Any] | None = None
+        self._logits: list[Tensor] = []  # of the chunks so far
 
     @abstractmethod
-    def run(self) -> Chunks[None]:
-        """Do the work, and commit it."""
+    def steps(self) -> Steps[None]: ...
 
+    @abstractmethod
+    def _on_end(self, error: BaseException | None) -> None: ...
 
-def chunk(forward: Callable[[], _Result]) -> Chunks[_Result]:
-    """Run one pass, and run it again later each time that it gives way to a call."""
-    while True:
+    @property
+    def can_resume(self) -> bool:
+        """Whether it can go on without a pass."""
+        return not self.ended and self.rows is None and (self._awaited is None or self._awaited.done())
+
+    def resume(self, logits: Tensor | None = None) -> None:
+        started, self._steps, self.rows = perf_counter(), self._steps or self.steps(), None
         try:
-            result = forward()
-            break
-        except Interrupted:
-            pass
-        yield
-    yield
-    return result
+            wanted = self._steps.send(logits)
+            self.rows, self._awaited = (wanted, None) if isinstance(wanted, BatchItem) else (None, wanted)
+        except StopIteration:
+            self.end()
+        except BaseException as error:  # as from any executor, it goes to whoever waits for the job
+            self.end(error)
+        self.seconds += perf_counter() - started
+
+    def advance(self, chunk: BatchItem, outcome: Tensor | BaseException, seconds: float) -> None:
+        """Take what a pass made of the first of its rows."""
+        assert self.rows
+        self.seconds += seconds
+        if isinstance(outcome, BaseException):
+            return None if isinstance(outcome, Interrupted) else self.end(outcome)
+        self._logits += [outcome] if chunk.logits else []
+        if len(chunk) < len(self.rows):
+            self.rows = self.rows.split(len(chunk))[1]
+            return None
+        logits, self._logits = self._logits, []
+        return self.resume(torch.cat(logits) if len(logits) > 1 else next(iter(logits), None))
+
+    def end(self, error: BaseException | None = None) -> None:
+        steps, self._steps, self.rows, self._logits, self.ended = self._steps, None, None, [], True
+        if steps:
+            steps.close()
+        self._on_end(error)
+
+
+def probe_rows(kv: Allocation, variant: Variant, prompt: Tokens, probe: Probe) -> BatchItem:
+    return BatchItem(kv, variant, prompt[probe.positions], probe.positions, 0, probe.last_layer, probe.capture)

@@ -1,25 +1,31 @@
 """Computing a document ahead of time, and ranking its tokens as QCFuse (arXiv 2606.05875) does."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.backends.hf.capture import AttentionCapture
-from kvcomm.backends.hf.executor import Executor
-from kvcomm.backends.hf.sequence import Sequence
-from kvcomm.cache.index import IndexEntry
+from kvcomm.backends.base import AdapterChoice, BatchItem
+from kvcomm.cache.cut import segment_bytes
+from kvcomm.cache.index import Fidelity, IndexEntry, Matches
+from kvcomm.cache.scope import scope
 from kvcomm.cache.segment import Segment
-from kvcomm.engine.call import Call, RequestParams, Timing
-from kvcomm.engine.memory import Memory
-from kvcomm.engine.request import Request
-from kvcomm.engine.staging import segment_bytes
+from kvcomm.cache.transaction import Request
+from kvcomm.engine.inputs import InputProcessor
+from kvcomm.engine.job import Steps
+from kvcomm.engine.params import RequestParams
+from kvcomm.engine.sequence import Sequence
+from kvcomm.engine.staging import Staging
+from kvcomm.engine.tasks import Task, Timing
 from kvcomm.errors import ContextLengthExceeded, InvalidRequest, named_in_errors
-from kvcomm.outputs import Report
+from kvcomm.policies.prefix import Prefix
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.template import Template
 from kvcomm.prompt.tokens import Prompt
+from kvcomm.reuse.capture import AttentionCapture
 
 _AGENT = "(preload)"
 # A document that is computed first in its prompt gets KV that it has nowhere else. So each follows these, which are
@@ -41,33 +47,35 @@ and it releases oxygen.
 _USUAL, _BARE = (
     Template(user=text + "{user_question}\n\nRepeat the last text, word for word.") for text in (_NEUTRAL, "")
 )
-LEAST_ROOM = 32  # tokens after the prompt, in which the document is repeated piece by piece
+_LEAST_ROOM = 32  # tokens after the prompt, in which the document is repeated piece by piece
 _MOST_ROOM = 1024
 
 
-def preload_calls(
-    texts: Iterable[object],
-    codec: ChatCodec,
-    order_of: Callable[[Prompt], RequestParams],
-    memory: Memory,
-    request: Request,
-) -> list["PreloadCall"]:
-    """Check all texts, and return a call for each. Those whose text the memory has already are `stored`."""
-    calls: dict[str, PreloadCall] = {}
-    room = memory.room()
+def preload_tasks(
+    inputs: InputProcessor, texts: Iterable[object], salt: str, adapter: AdapterChoice | None, request: Request
+) -> Iterator["Preload"]:
+    """Check all texts, and then yield a task for each that neither the engine nor its store has."""
+    cache, storage, tasks = inputs.engine.cache, inputs.engine.storage, dict[str, Preload]()
+    room = cache.budget.room()
     for number, text in enumerate(texts, 1):
         with named_in_errors(f"text {number}"):
             if not isinstance(text, str):
                 raise InvalidRequest(f"expected a string, not {type(text).__name__}")
-            if (document := text.strip()) and document not in calls:
-                call = calls[document] = PreloadCall(order_of(_encode(codec, document)))
-                room -= call.nbytes
-                if room < call.opening_bytes:
-                    raise InvalidRequest(f"the texts up to here don't fit in a `memory` of {memory.limit:,} bytes")
+            if (document := text.strip()) and document not in tasks:
+                prompt = _encode(inputs.codec, document)
+                variant = inputs.engine.backend.variant(adapter, len(prompt.tokens) + _LEAST_ROOM)
+                params = RequestParams(prompt, Prefix(), variant, scope(salt, variant.tag), request, perf_counter())
+                task = tasks[document] = Preload(params)
+                if (room := room - task.nbytes) < task.opening_bytes:
+                    limit = cache.budget.limit
+                    raise InvalidRequest(f"the texts up to here don't fit in a `memory` of {limit:,} bytes")
     # Looking them all up first also keeps those that are there from being evicted for the others.
-    for call in calls.values():
-        call.look_up(memory, request)
-    return list(calls.values())
+    found = {task: task.among(cache.match(task.params.prompt, task.params.salt, request)) for task in tasks.values()}
+    for task, stored in found.items():
+        if stored and storage:  # a tier may have lost it
+            storage.stage_document(request, task.params.variant.layout, stored)
+        elif not (stored or (storage and storage.has_document(task.params.salt, task.document))):
+            yield task
 
 
 def _encode(codec: ChatCodec, text: str) -> Prompt:
@@ -75,7 +83,7 @@ def _encode(codec: ChatCodec, text: str) -> Prompt:
 
     def filled(template: Template) -> Prompt:
         prompt = codec.encode_chat(template.fill(user_question=text), agent=_AGENT)
-        codec.check_fits(len(prompt.tokens) + LEAST_ROOM, "with the room that preloading needs, it is")
+        codec.check_fits(len(prompt.tokens) + _LEAST_ROOM, "with the room that preloading needs, it is")
         return prompt
 
     try:
@@ -84,50 +92,51 @@ def _encode(codec: ChatCodec, text: str) -> Prompt:
         return filled(_BARE)
 
 
-class PreloadCall(Call[Timing]):
-    """The model is made to repeat the document. A token's salience is the most attention that it gets meanwhile."""
+class Preload(Task[None]):
+    """Makes the model repeat a document. A token's salience is the most attention that it gets meanwhile."""
 
-    def __init__(self, order: RequestParams) -> None:
-        layout = order.variant.layout
-        self._span = _document(order.prompt)
-        self._room = min(len(self._span), _MOST_ROOM, order.variant.longest - len(order.prompt.tokens))
-        super().__init__(order, self._room)
-        self.document = order.prompt.tokens[self._span.start : self._span.stop].copy()
-        self.nbytes = segment_bytes(layout, len(self._span)) + 4 * len(layout.layers) * len(self._span)
-        self.stored: Segment | None = None
-        self.opening_bytes = segment_bytes(layout, self._span.start)
+    def __init__(self, params: RequestParams) -> None:
+        self.params, self._layout, self._span = params, params.variant.layout, _document(params.prompt)
+        self._room = min(len(self._span), _MOST_ROOM, params.variant.longest - len(params.prompt.tokens))
+        self.document = params.prompt.tokens[self._span.start : self._span.stop].copy()
+        self._salience = torch.zeros(len(self._layout.layers), len(self._span))
+        self.nbytes = segment_bytes(self._layout, len(self._span)) + self._salience.nbytes
+        self.opening_bytes = segment_bytes(self._layout, self._span.start)
 
-    def look_up(self, memory: Memory, request: Request) -> None:
-        """Find this document if it was preloaded already, alone or in a longer one."""
-        for match in memory.match(self.order.prompt, self.order.salt, request).others:
-            if match.segment.salience is not None and match.start <= self._span.start and match.end >= self._span.stop:
-                self.stored = match.segment
+    def among(self, matches: Matches) -> Segment | None:
+        """This document, if it was preloaded already, alone or in a longer one."""
+        covering = (each for each in matches.others if each.start <= self._span.start and each.end >= self._span.stop)
+        return next((each.segment for each in covering if each.origin == "preloaded"), None)
 
-    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        self._first_token()
-        layers, start = range(len(executor.layout.layers)), len(self.order.prompt.tokens)
-        self._salience = torch.zeros(len(layers), len(self._span))
+    def capacity(self, prompt_length: int) -> int:
+        return prompt_length + self._room
+
+    def run(self, sequence: Sequence[Any], logits: Tensor) -> Steps[None]:
+        sequence.first_token()
+        depth = len(self._layout.layers)
         for at in range(0, len(self.document), self._room):
             piece = self.document[at : at + self._room]
-            positions = np.arange(start + len(piece))
-            paid = executor.probe_attention(
-                sequence, piece, positions[start:], AttentionCapture(layers, len(piece), peak=True)
-            )
-            self._salience = torch.maximum(self._salience, paid.amax(1)[:, self._span.start : self._span.stop])
-        return False
+            capture = AttentionCapture(range(depth), sequence.length + np.arange(len(piece)), peak=True)
+            yield BatchItem(sequence.kv, sequence.variant, piece, capture.queries, 0, depth - 1, capture)
+            paid = capture.result().amax(1)[:, self._span.start : self._span.stop]
+            self._salience = torch.maximum(self._salience, paid)
 
-    def listings(self, sequence: Sequence, exact_tokens: int) -> Iterator[IndexEntry]:
+    def stage(self, staging: Staging) -> None:
         """What came before the document is kept as a prefix for the next one."""
-        layout, tokens, start, salt = sequence.layout, self.order.prompt.tokens, self._span.start, self.order.salt
-        if length := max(0, start - exact_tokens):
-            kv, nbytes = layout.copy(sequence.buffer, exact_tokens, length), segment_bytes(layout, length)
-            opening = Segment(tokens[exact_tokens:start].copy(), exact_tokens, kv, nbytes, salt, _AGENT, "prompt")
-            yield IndexEntry(opening, tokens, exact=True)
-        kv = layout.copy(sequence.buffer, start, len(self._span))
-        yield IndexEntry(Segment(self.document, start, kv, self.nbytes, salt, _AGENT, "prompt", self._salience), tokens)
+        sequence, layout, start, salt = staging.sequence, self._layout, self._span.start, self.params.salt
+        engine, tokens, exact = sequence.engine, self.params.prompt.tokens, sequence.matches.exact_tokens
+        if length := max(0, start - exact):
+            kv, nbytes = layout.copy(sequence.kv.buffer, exact, length), segment_bytes(layout, length)
+            opening = Segment(tokens[exact:start].copy(), exact, kv, nbytes, salt, _AGENT, "prompt")
+            engine.cache.stage(sequence.request, IndexEntry(opening, Fidelity.EXACT, tokens))
+        kv = layout.copy(sequence.kv.buffer, start, len(self._span))
+        document = Segment(self.document, start, kv, self.nbytes, salt, _AGENT, "prompt", self._salience)
+        engine.cache.stage(sequence.request, IndexEntry(document, Fidelity.EXACT))
+        if engine.storage:
+            engine.storage.stage_document(sequence.request, layout, document)
 
-    def result(self, sequence: Sequence, report: Report, timing: Timing) -> Timing:
-        return timing
+    def result(self, sequence: Sequence[Any], timing: Timing) -> None:
+        pass
 
 
 def _document(prompt: Prompt) -> range:

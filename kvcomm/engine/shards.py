@@ -4,12 +4,9 @@ import time
 
 from loguru import logger
 
-from kvcomm.backends.hf.variants import is_portable
-from kvcomm.cache.layout import KVLayout
-from kvcomm.engine.learning import Learning
-from kvcomm.engine.scope import salt_and_variant
+from kvcomm.cache.scope import is_portable, salt_and_variant
 from kvcomm.errors import ConfigError
-from kvcomm.reuse.statefile import Reader, pack_state, unpack_state
+from kvcomm.reuse.statefile import StateFiles
 from kvcomm.store.encoding import as_bytes, as_tensor
 from kvcomm.store.stack import TierStack
 from kvcomm.store.tier import Tier
@@ -21,12 +18,9 @@ class Shards:
     A shard never changes. A writer stores a new one, and then removes those that it contains, its own last too.
     """
 
-    def __init__(
-        self, store: TierStack, learning: Learning, model_id: str, fingerprint: str, layout: KVLayout, most_bytes: int
-    ) -> None:
-        self._store, self._learning, self._fingerprint, self._most_bytes = store, learning, fingerprint, most_bytes
+    def __init__(self, store: TierStack, files: StateFiles, model_id: str) -> None:
+        self._store, self._files, self._learned = store, files, files.learned
         self._prefix = f"learned/{model_id[:40]}-"
-        self._reader = Reader(layout, lambda _: [fingerprint], lambda salt: salt)
         self._refused: set[str] = set()
         self._size = 0  # of its last shard
         self.keys: list[str] = []  # those that were last seen
@@ -39,7 +33,7 @@ class Shards:
             if key in self._refused or self._is_held(key) or (value := self._store.get([key])[0]) is None:
                 continue
             try:
-                self._learning.merge(*unpack_state(as_bytes(value), "a stored shard", self._reader, self._most_bytes))
+                self._files.load_bytes(as_bytes(value), "a stored shard")
             except ConfigError as error:
                 self._refused.add(key)
                 logger.warning("learned state was left in the store: {}", error)
@@ -47,20 +41,19 @@ class Shards:
     def write(self) -> None:
         """If there is anything new, or a tier has lost what the engine holds."""
         tiers = [tier for tier in self._store.tiers if self._fits(tier)]
-        if not (unshared := self._learning.has_unshared()):
+        if not (unsaved := self._learned.unsaved):
             lacking = (tier for tier in tiers if not any(map(self._is_held, tier.keys(self._prefix))))
-            tiers = list(lacking) if self._learning.files() else []
+            tiers = list(lacking) if self._learned.files else []
         if not tiers:
             return
-        state = self._learning.snapshot(shared=True).only(lambda scope: is_portable(salt_and_variant(scope)[1]))
-        data, checksum = pack_state(state, self._fingerprint)
+        self._learned.unsaved = False
+        data, checksum = self._files.to_bytes(lambda scope: is_portable(salt_and_variant(scope)[1]))
         key, value = f"{self._prefix}{time.time_ns():020}-{checksum}", as_tensor(data)
         self._size = len(data)
         if not (written := [tier for tier in tiers if self._fits(tier) and all(tier.put([key], [value]))]):
-            if unshared:
-                self._learning.note_lesson()
+            self._learned.unsaved |= unsaved
             return
-        self._learning.note_file(checksum)
+        self._learned.files.append(checksum)
         for tier in written:
             tier.delete([old for old in tier.keys(self._prefix) if old != key and self._is_held(old)])
         self.keys = self._store.keys(self._prefix)
@@ -70,4 +63,4 @@ class Shards:
         return 2 * self._size < tier.stats()["cap"]
 
     def _is_held(self, key: str) -> bool:
-        return key.rpartition("-")[2] in self._learning.files()
+        return key.rpartition("-")[2] in list(self._learned.files)

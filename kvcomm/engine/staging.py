@@ -1,92 +1,108 @@
-"""Cutting a finished call's buffer into the segments that are worth keeping."""
+"""What a call leaves behind, staged in its request: segments, updates, writes to the store, and an audit."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from kvcomm.cache.assemble import KVView
+from kvcomm.cache.cut import ComputedKV, cut, provenance_of
+from kvcomm.cache.index import Fidelity, IndexEntry
+from kvcomm.cache.layout import KV
+from kvcomm.cache.segment import Segment, SegmentMatch, all_of
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.interface import Update
 
-from kvcomm.backends.hf.caches import Snapshot
-from kvcomm.cache.index import IndexEntry, Matches
-from kvcomm.cache.layout import KV, KVLayout
-from kvcomm.cache.segment import Segment, TokenProvenance
-from kvcomm.prompt.index import INDEX_BYTES_PER_TOKEN, SHORTEST_RUN
-from kvcomm.prompt.tokens import Prompt, Tokens
-
-
-@dataclass(frozen=True, eq=False)
-class Finished:
-    """A call after its last token."""
-
-    prompt: Prompt
-    salt: str
-    matches: Matches
-    sequence: Tokens  # the prompt, and as much of the reply as has KV
-    buffer: KV
-    first_approximate: int | None
-    fates: Tokens | None = None  # if it replied, and so may be continued: each token's `TokenProvenance`
-    handed: bool = False  # another engine prefilled it, and knows what was new in the prompt
-
-    def is_new(self, start: int) -> bool:
-        """Whether the text from `start` to the next cut had no stored KV."""
-        if self.handed:
-            return start >= len(self.prompt.tokens)
-        return not any(match.start <= start < match.end for match in self.matches.others)
+if TYPE_CHECKING:
+    from kvcomm.engine.sequence import Sequence
 
 
-def segment_bytes(layout: KVLayout, tokens: int) -> int:
-    """A segment's KV, and its entries in the indexes."""
-    return layout.nbytes(tokens) + tokens * INDEX_BYTES_PER_TOKEN
+class Staging:
+    """Stages one sequence's results."""
 
+    def __init__(self, sequence: "Sequence[Any]") -> None:
+        self.sequence, self._engine, self._params = sequence, sequence.engine, sequence.params
+        self._layout, self._approximate = sequence.variant.layout, sequence.prefill.first_approximate
 
-def fates_of(length: int, matches: Matches, computed: Tokens) -> Tokens:
-    """For a sequence of `length` tokens, in whose prompt the positions `computed` were."""
-    fates = np.full(length, TokenProvenance.OWN)
-    for match in matches.others:
-        fates[match.start : match.end] = match.provenance
-    fates[computed[fates[computed] == TokenProvenance.MOVED]] = TokenProvenance.REPAIRED
-    return fates
+    def stage_exact_prompt(self) -> None:
+        """While the reply is still being decoded. The store gets it with the rest."""
+        params, sequence = self._params, self.sequence
+        if self._layout.layers:
+            tokens = params.prompt.tokens[: self._approximate]
+            self._stage_segments(
+                ComputedKV(params.prompt, params.salt, sequence.matches, tokens, sequence.kv.buffer, None)
+            )
 
+    def stage_call(self) -> None:
+        engine, params, sequence, plan = self._engine, self._params, self.sequence, self.sequence.plan
+        if not self._layout.layers:
+            self._stage_updates(plan.updates)
+            return self._stage_snapshots()
+        truth = KVView(self._layout, sequence.kv.buffer, 0, 0, len(params.prompt.tokens))
+        self._stage_updates(chain(plan.updates, plan.learn(truth) if plan.learn and self._approximate is None else ()))
+        tokens, received = sequence.tokens[: sequence.length].copy(), params.received is not None
+        continues = sequence.task.reply is not None and not received
+        provenance = provenance_of(len(tokens), sequence.matches, sequence.prefill.computed) if continues else None
+        computed = ComputedKV(
+            params.prompt,
+            params.salt,
+            sequence.matches,
+            tokens,
+            sequence.kv.buffer,
+            self._approximate,
+            provenance,
+            received,
+        )
+        prefix = self._stage_segments(computed)
+        if engine.storage:
+            engine.storage.stage(sequence.request, params.salt, self._layout, *self._for_store(computed, prefix))
+        if plan.audit:
+            engine.audits.stage(sequence, plan.audit, self._used(prefix))
+        return None
 
-def snapshots(prompt: Prompt, salt: str, taken: Mapping[int, Snapshot]) -> Iterator[IndexEntry]:
-    """The shortest comes last, and so is evicted last: more prompts begin with it."""
-    for length in sorted(taken, reverse=True):
-        tokens, snapshot = prompt.tokens[:length].copy(), taken[length]
-        nbytes = snapshot.nbytes + tokens.nbytes
-        yield IndexEntry(Segment(tokens, 0, KV([]), nbytes, salt, prompt.agent, "prompt", snapshot=snapshot), tokens)
+    def _stage_updates(self, updates: Iterable[Update[Any]]) -> None:
+        for update in updates:
+            self._engine.learned.stage(self.sequence.request, update, self._params.salt)
 
+    def _stage_snapshots(self) -> None:
+        """The shortest comes last, and so is evicted last: more prompts begin with it."""
+        sequence, prompt = self.sequence, self._params.prompt
+        for length, snapshot in sorted(sequence.snapshots.items(), reverse=True):
+            tokens = prompt.tokens[:length].copy()
+            nbytes = snapshot.nbytes + tokens.nbytes
+            segment = Segment(tokens, 0, KV([]), nbytes, self._params.salt, prompt.agent, "prompt", snapshot=snapshot)
+            self._engine.cache.stage(
+                sequence.request, IndexEntry(segment, Fidelity.EXACT), self._used(sequence.matches.prefix)
+            )
 
-def cut(layout: KVLayout, call: Finished, stored: int, admits: Callable[[int], bool]) -> Iterator[IndexEntry]:
-    """Copy out what is new after the `stored` tokens of exact prefix, one segment at a time, least valuable first.
+    def _stage_segments(self, computed: ComputedKV) -> tuple[SegmentMatch, ...]:
+        """Stage the KV that isn't stored yet. Returns the exact prefix that was."""
+        cache, storage, request = self._engine.cache, self._engine.storage, self.sequence.request
 
-    Exact KV is all kept, for later prefixes. Of approximate KV, text that was stored already isn't stored again,
-    except in the agent's one conversation. A segment is copied only if the budget `admits` its bytes.
-    """
-    length, prompt_length = len(call.sequence), len(call.prompt.tokens)
-    exact_end = length if call.first_approximate is None else call.first_approximate
+        def admits(nbytes: int) -> bool:
+            return (storage is not None and nbytes <= storage.writes.limit) or cache.budget.admits(nbytes)
 
-    def segment(start: int, end: int, fates: Tokens | None = None) -> Iterator[Segment]:
-        nbytes = segment_bytes(layout, end - start) + call.sequence.nbytes * (1 if fates is None else 2)
-        if admits(nbytes):
-            kv = layout.copy(call.buffer, start, end - start)
-            tokens, agent = call.sequence[start:end], call.prompt.agent
-            origin: Literal["prompt", "reply"] = "reply" if start >= prompt_length else "prompt"
-            yield Segment(tokens, start, kv, nbytes, call.salt, agent, origin, fates=fates)
+        prefix = cache.prefix(computed.tokens[: self._approximate], computed.salt, request)
+        for entry in cut(self._layout, computed, prefix[-1].end if prefix else 0, admits):
+            cache.stage(request, entry, self._used(prefix))
+            if storage and entry.prompt_length is None:
+                self.sequence.staged.append(entry)
+        return prefix
 
-    if call.fates is not None and exact_end < length:
-        for kept in segment(exact_end, length, call.fates[exact_end:]):
-            yield IndexEntry(kept, call.sequence, prompt_length=prompt_length)
+    def _used(self, prefix: tuple[SegmentMatch, ...]) -> list[Segment]:
+        """The segments that should be evicted last."""
+        return replace(self.sequence.matches, prefix=prefix).in_order_of_eviction()
 
-    # Cutting at the matches' edges makes a copy of a text no longer than its base, so the base keeps being chosen.
-    edges = {stored, exact_end, prompt_length, length}
-    edges.update(part.start for part in call.prompt.parts)
-    edges.update(edge for match in call.matches.others for edge in (match.start, match.end))
-    literals = {(part.start, part.end): part.slot for part in call.prompt.parts if part.kind == "literal"}
-
-    # Later tokens first: without its beginning, the rest of a prefix can't be reached.
-    pieces = list(pairwise(sorted(edge for edge in edges if stored <= edge <= length)))[::-1]
-    for start, end in sorted(pieces, key=lambda piece: call.is_new(piece[0])):
-        exact, slot = end <= exact_end, literals.get((start, end))
-        if exact or (call.is_new(start) and (slot or end - start >= SHORTEST_RUN)):
-            yield from (IndexEntry(kept, call.sequence, exact, slot) for kept in segment(start, end))
+    def _for_store(
+        self, computed: ComputedKV, prefix: tuple[SegmentMatch, ...]
+    ) -> tuple[Tokens, list[SegmentMatch], list[IndexEntry]]:
+        """The exact tokens, their KV, and the passages: new texts, and matched ones, which a tier may lack."""
+        staged, sources, end = self.sequence.staged, list(prefix), prefix[-1].end if prefix else 0
+        exact = (all_of(entry.segment) for entry in staged if entry.fidelity is Fidelity.EXACT)
+        for piece in sorted(exact, key=lambda each: each.start):
+            if piece.start <= end < piece.end:
+                sources.append(piece)
+                end = piece.end
+        new = (entry for entry in staged if computed.is_new(entry.segment.start))
+        matched = (IndexEntry(match.segment) for match in computed.matches.others if match.kind == "run")
+        return computed.tokens[:end], sources, [*new, *matched] if self._layout.movable else []

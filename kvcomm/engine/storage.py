@@ -1,33 +1,32 @@
 """An engine's side of its store: what it reads before a call, and what it writes after a commit."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
 
-from kvcomm.backends.hf.fingerprint import fingerprint, model_id
-from kvcomm.backends.hf.variants import Variants, is_portable
-from kvcomm.cache.index import Fetched, IndexEntry
+from kvcomm.backends.base import Backend
+from kvcomm.cache.index import Fetched, Fidelity, IndexEntry
 from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.manager import KVCacheManager
+from kvcomm.cache.scope import is_portable, salt_and_variant
 from kvcomm.cache.segment import Segment, SegmentMatch
+from kvcomm.cache.transaction import LogEntry, Request
 from kvcomm.config import KVCommConfig
-from kvcomm.engine.call import Call
 from kvcomm.engine.fetching import Fetch
-from kvcomm.engine.learning import Learning
-from kvcomm.engine.memory import Memory
-from kvcomm.engine.openmp import disband_team
-from kvcomm.engine.request import Request
-from kvcomm.engine.scope import salt_and_variant
+from kvcomm.engine.params import RequestParams
 from kvcomm.engine.shards import Shards
-from kvcomm.policies.dense import Dense
+from kvcomm.openmp import disband_team
 from kvcomm.prompt.tokens import Prompt, Tokens
+from kvcomm.reuse.state import LearnedState
+from kvcomm.reuse.statefile import StateFiles
 from kvcomm.store.base import KVStore, stack_of
 from kvcomm.store.keys import KeySpace
 from kvcomm.store.models import Registration
 from kvcomm.store.opening import open_store
 from kvcomm.store.passages import complete, passage_key, read_passages
 from kvcomm.store.prefixes import Chain
-from kvcomm.store.queue import Write, WriteBackQueue
+from kvcomm.store.queue import WriteBackQueue
 from kvcomm.store.watchdog import Heartbeat, Watchdog
 from kvcomm.store.writing import Writer
 
@@ -39,30 +38,36 @@ _LONGEST_SILENCE = 60.0  # of a disk that hangs, for one who waits for writes; a
 class Storage:
     """An engine's use of its store. After a call, all that it used is written to every tier that lacks it."""
 
-    def __init__(self, config: KVCommConfig, variants: Variants, memory: Memory, learning: Learning) -> None:
-        self._variants, self._memory, self._learning, self._timeout = variants, memory, learning, config.store_timeout
+    def __init__(
+        self,
+        config: KVCommConfig,
+        backend: Backend,
+        cache: KVCacheManager,
+        learned: LearnedState,
+        urgent: Callable[[], bool],
+    ) -> None:
+        """Writes give way while `urgent()` holds."""
+        self._backend, self._cache, self._learned, self._timeout = backend, cache, learned, config.store_timeout
         self._owned = not isinstance(config.store, KVStore)
         self.stack = stack_of(open_store(config.store, self._timeout) if self._owned else config.store)
         self._watchdog = Watchdog("the store")  # while it is stalled, no call waits for the store
         self.identify()
         self.writes = WriteBackQueue(
-            max(memory.limit, _LEAST_QUEUE),
+            max(cache.budget.limit, _LEAST_QUEUE),
             delay=_WRITE_DELAY,
             timeout=_LONGEST_SILENCE,
+            urgent=urgent,
             routine=self._routine,
             after_write=disband_team,  # merging learned state runs torch
         )
-        self._held = WeakKeyDictionary[Request, list[Write]]()
-        memory.on_finish = self._finish
 
     def identify(self) -> None:
         """Take the model as it is now, register it, and add what others have learned for it."""
-        model, layout = self._variants.model, self._variants.findings.layout
-        weights = fingerprint(model, layout)
-        self.registration = Registration.of(self._variants.name, model_id(model, weights), layout)
-        self._shards = Shards(
-            self.stack, self._learning, self.registration.id, weights, layout, self._memory.limit // 2
-        )
+        backend = self._backend
+        [weights] = backend.fingerprints()
+        self.registration = Registration.of(backend.name, backend.model_id(weights), backend.capabilities.layout)
+        files = StateFiles(self._learned, lambda _: [weights], self._cache.budget.limit // 2)
+        self._shards = Shards(self.stack, files, self.registration.id)
         self._watchdog.run(self._join, _LONGEST_SILENCE)
 
     def space(self, scope: str) -> KeySpace | None:
@@ -70,17 +75,24 @@ class Storage:
         salt, variant = salt_and_variant(scope)
         return KeySpace(self.registration.id, salt, variant, 1, self.registration.mla) if is_portable(variant) else None
 
-    def fetch(self, call: Call[Any]) -> Fetched:
-        order = call.order
-        if isinstance(order.policy, Dense):
-            return Fetched()
-        fetch = self._fetch(order.prompt, order.salt, order.variant.layout, order.request, call.room)
-        return fetch.run(order.policy.moves_kv) if fetch else Fetched()
+    def fetch(self, params: RequestParams, request: Request | None, capacity: int) -> Future[Fetched]:
+        """Read what a call could use on a thread of its own, so that no other call waits."""
+        fetched = Future[Fetched]()
+
+        def read() -> None:
+            try:
+                fetch = self._fetch(params.prompt, params.salt, params.variant.layout, request, capacity)
+                fetched.set_result(fetch.run(params.policy.moves_kv) if fetch else Fetched())
+            except Exception as error:
+                fetched.set_exception(error)
+
+        threading.Thread(target=read, name="kvcomm-fetch", daemon=True).start()
+        return fetched
 
     def load(self, prompt: Prompt, scope: str, layout: KVLayout) -> int:
         """Into the engine's memory. Returns how many segments that made."""
         fetch = self._fetch(prompt, scope, layout, None, None)
-        return sum(map(self._memory.adopt, fetch.run(layout.movable).listings)) if fetch else 0
+        return sum(map(self._cache.adopt, fetch.run(layout.movable).entries)) if fetch else 0
 
     def has_document(self, scope: str, tokens: Tokens) -> bool:
         """Whether this text was preloaded, by any process."""
@@ -105,18 +117,17 @@ class Storage:
         if not (space := self.space(scope)):
             return
         texts = {
-            each.segment: each.exact and each.segment.start + len(each.segment.tokens) <= len(exact)
+            each.segment: each.fidelity is Fidelity.EXACT
+            and each.segment.start + len(each.segment.tokens) <= len(exact)
             for each in passages
         }
         segments = frozenset(texts).union(source.segment for source in sources)
         write = partial(self._write, Chain(space, exact.copy()), layout, sources, texts)
         held = self.writes.add(write, {segment: segment.nbytes for segment in segments}, held=True)
-        self._held.setdefault(request, []).append(held)
-        if request._finished:
-            held.discard()
+        self._cache.transactions.stage(request, held, LogEntry(held.commit, held.discard))
 
     def stage_document(self, request: Request, layout: KVLayout, document: Segment) -> None:
-        self.stage(request, document.salt, layout, document.tokens[:0], [], [IndexEntry(document, document.tokens)])
+        self.stage(request, document.salt, layout, document.tokens[:0], [], [IndexEntry(document)])
 
     def forget(self, segments: Iterable[Segment]) -> None:
         """For stored KV that has proved faulty."""
@@ -129,17 +140,13 @@ class Storage:
         if self._owned:
             self.stack.close()
 
-    def _finish(self, request: Request, commit: bool) -> None:
-        for write in self._held.pop(request, []):
-            (write.commit if commit else write.discard)()
-
     def _fetch(
-        self, prompt: Prompt, scope: str, layout: KVLayout, request: Request | str | None, room: int | None
+        self, prompt: Prompt, scope: str, layout: KVLayout, request: Request | None, capacity: int | None
     ) -> Fetch | None:
         if not (space := self.space(scope)) or self._watchdog.stalled:
             return None
-        known = self._memory.match(prompt, scope, request)
-        return Fetch(self.stack, space, layout, prompt, scope, known, self._watch, room)
+        known = self._cache.match(prompt, scope, request)
+        return Fetch(self.stack, space, layout, prompt, scope, known, self._watch, capacity)
 
     def _write(
         self, chain: Chain, layout: KVLayout, sources: Sequence[SegmentMatch], passages: dict[Segment, bool]

@@ -1,11 +1,10 @@
 """A reply, read while it is decoded."""
 
 import weakref
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Self
 
-from kvcomm.engine.call import GenerateCall
 from kvcomm.errors import Cancelled
 from kvcomm.outputs import Reply
 
@@ -13,13 +12,11 @@ from kvcomm.outputs import Reply
 class Stream:
     """Yields pieces of text that join to `result.text`. Closing it or dropping it cancels the call."""
 
-    def __init__(self, call: GenerateCall, owner: object) -> None:
-        pieces: SimpleQueue[str | None] = SimpleQueue()
-        self._pieces, self._future = pieces, call.future
+    def __init__(self, future: Future[Reply], pieces: SimpleQueue[str | None], owner: object) -> None:
+        self._pieces, self._future = pieces, future
         self._owner = owner  # the engine must live as long as the stream
-        call.on_text = pieces.put
-        call.future.add_done_callback(lambda _: pieces.put(None))
-        weakref.finalize(self, call.future.cancel)
+        future.add_done_callback(lambda _: pieces.put(None))
+        weakref.finalize(self, future.cancel)
 
     def __iter__(self) -> Self:
         return self

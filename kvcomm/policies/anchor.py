@@ -1,20 +1,16 @@
 """KVCOMM (Ye et al., arXiv 2510.12872): correct a segment as similar ones were seen to change on its route."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import log2
 
 import torch
 from torch import Tensor
 
-from kvcomm.cache.assemble import Reuse
-from kvcomm.cache.layout import KV, KVHandle
-from kvcomm.cache.segment import SegmentMatch
-from kvcomm.policies.base import Context, Plan, Policy
+from kvcomm.policies.anchor_pool import AnchorPool, Layers, Observation, Signature
 from kvcomm.policies.checks import check_count, check_share
-from kvcomm.reuse.knowledge import AddAnchor, CountUse
-from kvcomm.reuse.observation import Observation, Signature, observe
+from kvcomm.reuse.interface import Context, KVView, Match, Plan, Policy, Reuse, Update
 
 _Weights = dict[Observation, float]
 
@@ -50,7 +46,7 @@ class Anchor(Policy):
             return Plan(
                 reason="another segment of this call failed the gate",
                 reasons=failed,
-                _learn=partial(self._learn, context, list(failed)),
+                learn=partial(self._learn, context, list(failed)),
             )
         reuse = [Reuse(match) for match in context.matches if match.kind == "conversation"]
         uses = []
@@ -58,25 +54,25 @@ class Anchor(Policy):
         for run, weights in passed.items():
             reuse += _corrected(context, run, weights)
             overhang += range(run.start + min(map(len, weights)), run.end)
-            uses.append(CountUse(context._route(run), max(weights, key=weights.__getitem__)._signature.source))
+            use = partial(AnchorPool.after_use, source=max(weights, key=weights.__getitem__).source)
+            uses.append(Update(AnchorPool, context.route(run), use, worth_saving=False))
         return Plan(
-            reuse=reuse, recompute=overhang, reason="no anchor has seen this text after its placeholder", _updates=uses
+            reuse=reuse, recompute=overhang, reason="no anchor has seen this text after its placeholder", updates=uses
         )
 
-    def _gate(self, context: Context, run: SegmentMatch) -> _Weights | str:
+    def _gate(self, context: Context, run: Match) -> _Weights | str:
         """The anchors' weights, or why they can't be trusted."""
-        pool = context._known.anchors(context._route(run))
+        pool = context.state(AnchorPool, context.route(run)).anchors
         for anchor in pool if self.threshold else ():
             # Anchors of one recurring text are all equally near to it, so by their entropy it would never pass.
-            if anchor._signature.source == Signature.source_of(run) and len(anchor) >= len(run):
+            if anchor.source == run.source and len(anchor) >= len(run):
                 return {anchor: 1.0}
         longest = sorted(map(len, pool), reverse=True)
-        if len(pool) >= 2 and 0 < len(run) - longest[1] <= _OVERHANG:
-            run = replace(run, end=run.start + longest[1])
-        anchors = [anchor for anchor in pool if len(anchor) >= len(run)]
+        length = longest[1] if len(pool) >= 2 and 0 < len(run) - longest[1] <= _OVERHANG else len(run)
+        anchors = [anchor for anchor in pool if len(anchor) >= length]
         if len(anchors) < 2:
             return f"its route has {len(anchors)} of the 2 anchors needed: at least as long, and from finished requests"
-        distances = Signature.of(context._layout, run).distances([anchor._signature for anchor in anchors])
+        distances = Signature.of(context.base_kv(run).narrow(0, length)).distances([each.signature for each in anchors])
         weights = torch.softmax(-distances, 0)
         entropy = float(torch.special.entr(weights).sum()) * log2(torch.e)
         limit = self.threshold * log2(len(anchors))
@@ -86,44 +82,42 @@ class Anchor(Policy):
         shares = (weights / weights.sum()).tolist()
         return {anchor: share for anchor, share in zip(anchors, shares, strict=True) if share}
 
-    def _learn(self, context: Context, runs: list[SegmentMatch], truth: KVHandle) -> Iterator[AddAnchor]:
+    def _learn(self, context: Context, runs: list[Match], truth: KVView) -> Iterator[Update[AnchorPool]]:
         for run in runs:
-            literal = _literal_after(context, run)
-            anchor = observe(context._layout, truth, run, literal, context.tokens[literal].tobytes())
-            yield AddAnchor(context._route(run), anchor, self.max_anchors, self.window)
+            span = _literal_after(context, run)
+            true, literal = truth.narrow(run.start, run.end), truth.narrow(span.start, span.stop)
+            anchor = Observation.of(run.source, context.base_kv(run), true, context.tokens[span].tobytes(), literal)
+            add = partial(AnchorPool.with_anchor, anchor=anchor, max_anchors=self.max_anchors, window=self.window)
+            yield Update(AnchorPool, context.route(run), add, anchor.nbytes)
 
 
-def _literal_after(context: Context, run: SegmentMatch) -> range:
+def _literal_after(context: Context, run: Match) -> range:
     """The template's text after the slot that `run` is the last run of. Empty if there is none."""
-    for slot, literal in zip(context._parts, context._parts[1:], strict=False):
+    for slot, literal in zip(context.parts, context.parts[1:], strict=False):
         if slot.start <= run.start < slot.end and slot.kind == "slot" and literal.kind == "literal":
             last = not any(run.end <= other.start < slot.end for other in context.matches)
             return range(literal.start, literal.end if last else literal.start)
     return range(0)
 
 
-def _corrected(context: Context, run: SegmentMatch, weights: _Weights) -> Iterator[Reuse]:
-    yield Reuse(run, partial(_add_changes, {anchor._change: weight for anchor, weight in weights.items()}))
+def _corrected(context: Context, run: Match, weights: _Weights) -> Iterator[Reuse]:
+    yield Reuse(run, partial(_add_changes, [(anchor.change, weight) for anchor, weight in weights.items()]))
     span = _literal_after(context, run)
     tokens = context.tokens[span].tobytes()
-    seen = {
-        anchor._literal: weight
-        for anchor, weight in weights.items()
-        if anchor._literal and anchor._literal_tokens == tokens
-    }
+    seen = {anchor: weight for anchor, weight in weights.items() if anchor.literal and anchor.literal_tokens == tokens}
     for match in context.matches:
         if match.start in span and (total := sum(seen.values())):
-            yield Reuse(match, partial(_blend, {kv: weight / total for kv, weight in seen.items()}))
+            yield Reuse(match, partial(_blend, [(anchor.literal, weight / total) for anchor, weight in seen.items()]))
 
 
-def _add_changes(changes: dict[KV, float], layer: int, keys: Tensor, values: Tensor) -> None:
+def _add_changes(changes: list[tuple[Layers, float]], layer: int, keys: Tensor, values: Tensor) -> None:
     if layer == 0:  # its KV depends on the token alone
         return
-    for change, weight in changes.items():
-        for tensor, aligned in zip((keys, values), change.layers[layer], strict=True):
+    for change, weight in changes:
+        for tensor, aligned in zip((keys, values), change[2 * layer : 2 * layer + 2], strict=True):
             tensor[:, :, : aligned.shape[2]].add_(aligned[:, :, : tensor.shape[2]], alpha=weight)
 
 
-def _blend(truths: dict[KV, float], layer: int, keys: Tensor, values: Tensor) -> None:
+def _blend(truths: list[tuple[Layers, float]], layer: int, keys: Tensor, values: Tensor) -> None:
     if layer > 0:
         _add_changes(truths, layer, keys.zero_(), values.zero_())

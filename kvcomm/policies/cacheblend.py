@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from kvcomm.cache.assemble import Reuse
-from kvcomm.cache.segment import positions_of
-from kvcomm.policies.base import Context, Plan, Policy
+import numpy as np
+import torch
+from torch import Tensor
+
 from kvcomm.policies.checks import check_share
 from kvcomm.policies.selection import highest, share_of
+from kvcomm.reuse.interface import Context, KVView, Plan, Policy, Reuse, positions_of
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,19 @@ class CacheBlend(Policy):
         check_share("ratio", self.ratio)
 
     def plan(self, context: Context) -> Plan:
-        reuse, stored = [Reuse(match) for match in context._texts], positions_of(context._texts)
+        reuse, stored = [Reuse(match) for match in context.texts], positions_of(context.texts)
         count = share_of(len(stored), self.ratio)
         if count in (0, len(stored)):
             return Plan(reuse=reuse, recompute=stored[:count].tolist())
-        deviation = context._draft.deviation(reuse, stored, layer=min(1, len(context._layout.layers) - 1))
-        return Plan(reuse=reuse, recompute=highest(stored, deviation, count))
+        layer = min(1, len(context.devices) - 1)
+        true = context.probe_kv(reuse, np.arange(context.exact_tokens, len(context.tokens)), layer)
+        deviations = [
+            _deviation(context.base_kv(each), true.narrow(each.start, each.end), layer) for each in context.texts
+        ]
+        return Plan(reuse=reuse, recompute=highest(stored, torch.cat(deviations), count))
+
+
+def _deviation(base: KVView, true: KVView, layer: int) -> Tensor:
+    """The squared distance of each token's KV in a layer, [tokens]."""
+    changes = map(Tensor.sub_, true.layer(layer), base.layer(layer))
+    return torch.stack([change.square_().sum((0, 1, 3)) for change in changes]).sum(0)

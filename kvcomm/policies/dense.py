@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvcomm.policies.base import Context, Plan, Policy
+from kvcomm.reuse.interface import Context, Plan, Policy
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,7 @@ class Dense(Policy):
     """Computes every token, as the stock model does."""
 
     moves_kv = False
+    reads_store = False
 
     def plan(self, context: Context) -> Plan:
         return Plan(exact_tokens=0, reason="the dense policy computes everything")

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvcomm.cache.assemble import Reuse
-from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_count
+from kvcomm.reuse.interface import Context, Plan, Policy, Reuse
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Epic(Policy):
         check_count("tokens", self.tokens, 0)
 
     def plan(self, context: Context) -> Plan:
-        texts = context._texts
+        texts = context.texts
         return Plan(
             reuse=[Reuse(match) for match in texts],
             recompute=[at for match in texts for at in range(match.start, match.end)[: self.tokens]],

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvcomm.policies.base import Context, Plan, Policy
+from kvcomm.reuse.interface import Context, Plan, Policy
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,73 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from numbers import Integral
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from kvcomm.backends.hf.capture import AttentionCapture
-from kvcomm.cache.assemble import Reuse
-from kvcomm.cache.segment import SegmentMatch, positions_of
 from kvcomm.errors import ConfigError
-from kvcomm.policies.base import Context, Plan, Policy
 from kvcomm.policies.checks import check_count, check_share
-from kvcomm.policies.selection import highest, share_of
-from kvcomm.prompt.tokens import Tokens
-from kvcomm.reuse.calibration import Calibration
-from kvcomm.reuse.knowledge import Calibrate
+from kvcomm.policies.selection import highest, share_of, uncovered
+from kvcomm.reuse.interface import (
+    Context,
+    Match,
+    Packed,
+    Plan,
+    Policy,
+    Reuse,
+    Route,
+    State,
+    Tokens,
+    Update,
+    positions_of,
+)
 
 _MOST_LAYERS = 10_000
+_CALIBRATING_CALLS, _CRITICAL_LAYERS = 3, 3
+_ALL_ROUTES = Route("", "", "")
+
+
+@dataclass(frozen=True)
+class Calibration(State):
+    """Finds the few layers whose attention picks the same tokens as that of all layers together."""
+
+    kind = "qcfuse"
+
+    calls: int = 0  # that probed every layer
+    recall: tuple[float, ...] = ()  # for each layer, summed over those: the share of all layers' choice that it chose
+
+    @classmethod
+    def of(cls, paid: Tensor, count: int) -> Self:
+        """From the attention that each layer paid each token, [layers, tokens], where `count` are to be chosen."""
+        wanted = paid.mean(0).topk(count).indices
+        return cls(1, tuple(torch.isin(paid.topk(count).indices, wanted).float().mean(1).tolist()))
+
+    @property
+    def critical_layers(self) -> list[int]:
+        """Empty until enough calls are in. Of equal layers the shallower wins, because the probe ends sooner."""
+        best = sorted(range(len(self.recall)), key=lambda layer: -self.recall[layer])[:_CRITICAL_LAYERS]
+        return sorted(best) if self.calls >= _CALIBRATING_CALLS else []
+
+    @property
+    def nbytes(self) -> int:
+        return 512 + 32 * len(self.recall)
+
+    def merge(self, other: Self, related: bool) -> Self:
+        if related or not (self.calls and other.calls):
+            return self if self.calls else other
+        return type(self)(self.calls + other.calls, tuple(map(sum, zip(self.recall, other.recall, strict=True))))
+
+    def pack(self) -> Packed:
+        return Packed(asdict(self), {})
+
+    @classmethod
+    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
+        return cls(packed.fields["calls"], tuple(packed.fields["recall"]))
 
 
 @dataclass(frozen=True)
@@ -36,8 +85,6 @@ class QCFuse(Policy):
     sinks: int = 4
     critical_layers: Sequence[int] | str | None = None
 
-    _streams = True
-
     def __post_init__(self) -> None:
         check_share("ratio", self.ratio)
         check_share("digest_ratio", self.digest_ratio)
@@ -46,7 +93,7 @@ class QCFuse(Policy):
             object.__setattr__(self, "critical_layers", _read_layers(self.critical_layers))
 
     def plan(self, context: Context) -> Plan:
-        depth, texts = len(context._layout.layers), context._texts
+        depth, texts = len(context.devices), context.texts
         given = [int(layer) for layer in self.critical_layers or ()]
         if given and given[-1] >= depth:
             raise ConfigError(f"critical_layers has layer {given[-1]}, and the model's are 0 to {depth - 1}")
@@ -55,24 +102,22 @@ class QCFuse(Policy):
         if count in (0, len(stored)):
             return Plan(reuse=reuse, recompute=stored[:count].tolist())
 
-        critical = given or context._known.calibration(context._salt).critical_layers
-        fresh = context._uncovered(texts)
+        critical = given or context.state(Calibration, _ALL_ROUTES).critical_layers
+        fresh = uncovered(context, texts)
         whole = np.concatenate([np.arange(context.exact_tokens), fresh])
         seen = np.sort(np.hstack([np.tile(whole, (depth, 1)), *(self._digest(text, depth) for text in texts)]))
-        watch = AttentionCapture(
-            layers=critical or range(depth),
-            queries=len(context.tokens) - texts[-1].end,
-            sees=seen.__getitem__ if critical else None,
-        )
-        paid = context._draft.attention(reuse, fresh, watch).mean(1)[:, stored]
-        updates = [] if critical else [Calibrate(context._salt, Calibration.of(paid, count))]
-        return Plan(reuse=reuse, recompute=highest(stored, paid.mean(0), count), _updates=updates)
+        queries, sees = len(context.tokens) - texts[-1].end, seen.__getitem__ if critical else None
+        paid = context.probe_attention(reuse, fresh, critical or range(depth), queries, sees).mean(1)[:, stored]
+        updates = []
+        if not critical:
+            calibrate = partial(Calibration.merge, other=Calibration.of(paid, count), related=False)
+            updates.append(Update(Calibration, _ALL_ROUTES, calibrate))
+        return Plan(reuse=reuse, recompute=highest(stored, paid.mean(0), count), updates=updates)
 
-    def _digest(self, text: SegmentMatch, depth: int) -> Tokens:
+    def _digest(self, text: Match, depth: int) -> Tokens:
         """The positions that stand for `text`, [layers, tokens]. One that wasn't preloaded is seen whole."""
-        if text.segment.salience is None:
+        if (salience := text.salience) is None:
             return np.tile(np.arange(text.start, text.end), (depth, 1))
-        salience = text.segment.salience[:, text.offset : text.offset + len(text)].clone()
         sinks = min(self.sinks, len(text))
         salience[:, :sinks] = torch.arange(sinks + 1, 1, -1)  # attention is at most 1
         positions: Tokens = salience.topk(share_of(len(text), self.digest_ratio)).indices.numpy() + text.start

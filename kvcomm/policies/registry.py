@@ -1,23 +1,26 @@
-"""Policies by name."""
+"""Policies by name: kvcomm's own, and those that packages register under the entry point group `kvcomm.policies`."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, is_dataclass
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import PydanticUserError, TypeAdapter
 
 from kvcomm.config import fold_keys
-from kvcomm.errors import ConfigError
+from kvcomm.errors import ConfigError, first_line
 from kvcomm.policies.anchor import Anchor
-from kvcomm.policies.base import Policy
 from kvcomm.policies.cacheblend import CacheBlend
 from kvcomm.policies.dense import Dense
 from kvcomm.policies.epic import Epic
-from kvcomm.policies.learned import Learned
+from kvcomm.policies.learned.policy import Learned
 from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.qcfuse import QCFuse
 from kvcomm.policies.rotate import Rotate
+from kvcomm.reuse.interface import Policy
 
 POLICIES: dict[str, Any] = {
     policy.__name__.lower(): policy for policy in (Dense, Prefix, Rotate, Anchor, Learned, CacheBlend, Epic, QCFuse)
@@ -27,9 +30,16 @@ DEFAULT = "learned"
 PolicySpec = Policy | str | Mapping[str, Any]
 
 
-def settings_of(name: object) -> list[str]:
-    """The settings that the policy called `name` takes."""
-    return [field.name for field in fields(_named(name))]
+def policy_names() -> list[str]:
+    """Our own, and then those of installed packages."""
+    return [*POLICIES, *_registered()]
+
+
+def settings_of(name: object) -> dict[str, Any]:
+    """The settings that the policy called `name` takes, with their types."""
+    parameters = inspect.signature(_named(name)).parameters.values()
+    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return {each.name: type(each.default) if each.annotation is each.empty else each.annotation for each in named}
 
 
 def read_policy(text: str) -> dict[str, Any]:
@@ -42,8 +52,11 @@ def read_policy(text: str) -> dict[str, Any]:
 
 
 def spec_of(policy: Policy) -> dict[str, Any]:
-    """One of ours as a mapping for `resolve_policy`."""
-    return {"name": policy.name, **(asdict(policy) if is_dataclass(policy) else {})}
+    """A policy that has a name, as a mapping for `resolve_policy`."""
+    kind = type(policy)
+    names = (name for name, point in _registered().items() if point.attr == kind.__name__)
+    name = policy.name if kind in POLICIES.values() else next(names, policy.name)
+    return {"name": name, **(asdict(policy) if is_dataclass(policy) else {})}
 
 
 def resolve_policy(spec: PolicySpec) -> Policy:
@@ -55,12 +68,12 @@ def resolve_policy(spec: PolicySpec) -> Policy:
         return spec
     settings = fold_keys(spec.items()) if isinstance(spec, Mapping) else {"name": spec}
     name = settings.pop("name") if "name" in settings else _implied_by(settings)
-    known: dict[str, Any] = {field.name: field.type for field in fields(_named(name))}
+    known = settings_of(name)
     for key, value in settings.items():
         if key not in known:
             raise ConfigError(f"the {name} policy has no setting {key!r}; it has {', '.join(known) or 'none'}")
         if isinstance(value, str):  # YAML reads "0.5" in quotes, and even 1e-2, as text
-            with suppress(ValueError):  # the policy's own check then names it
+            with suppress(ValueError, PydanticUserError):  # the policy's own check then names it
                 settings[key] = TypeAdapter(known[key]).validate_python(value)
     policy: Policy = _named(name)(**settings)
     return policy
@@ -76,7 +89,23 @@ def _implied_by(settings: Mapping[str, Any]) -> str:
     raise ConfigError(f"the settings {', '.join(map(repr, settings))} {cause}; name the policy")
 
 
+@cache
+def _registered() -> dict[str, EntryPoint]:
+    """None is imported until it is asked for, and none can take the name of one of ours."""
+    points = {point.name.lower(): point for point in entry_points(group="kvcomm.policies")}
+    return {name: points[name] for name in sorted(points) if name not in POLICIES}
+
+
 def _named(name: object) -> Any:
-    if not isinstance(name, str) or name.strip().lower() not in POLICIES:
-        raise ConfigError(f"unknown policy {name!r:.60}; choose from {', '.join(POLICIES)}")
-    return POLICIES[name.strip().lower()]
+    if (folded := name.strip().lower() if isinstance(name, str) else None) in POLICIES:
+        return POLICIES[folded]
+    if folded not in _registered():
+        raise ConfigError(f"unknown policy {name!r:.60}; choose from {', '.join(policy_names())}")
+    point = _registered()[folded]
+    try:
+        kind = point.load()
+    except Exception as error:  # a package's own code may raise anything
+        raise ConfigError(f"the policy {folded} can't be imported from {point.value}: {first_line(error)}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Policy)):
+        raise ConfigError(f"the policy {folded} is registered as {point.value}, which is no subclass of Policy")
+    return kind

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvcomm.cache.assemble import Reuse
-from kvcomm.policies.base import Context, Plan, Policy
+from kvcomm.reuse.interface import Context, Plan, Policy, Reuse
 
 
 @dataclass(frozen=True)

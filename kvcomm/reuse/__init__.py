@@ -1,1 +1,1 @@
-"""What is learned for each route from calls that were computed exactly."""
+"""Deciding what to reuse: the policy interface, the planner and learned state. It knows no back end."""

@@ -31,7 +31,7 @@ def create_app(llm: LLMChat, settings: ServerSettings) -> FastAPI:
     prefillers = Prefillers(service, metrics) if settings.prefill_urls else None
 
     def described(name: str) -> dict[str, Any]:
-        length = llm.engine._executor.context_length
+        length = service.engine.backend.context_length
         return {"id": name, "object": "model", "created": created, "owned_by": "kvcomm", "max_model_len": length}
 
     async def checked(request: Request) -> tuple[ChatBody, Caller]:
@@ -64,7 +64,7 @@ def create_app(llm: LLMChat, settings: ServerSettings) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        if llm.engine._closed:
+        if service.engine.core.stopped:
             raise Refusal("the engine is closed", status=503, code="unavailable")
         return {"status": "ok"}
 

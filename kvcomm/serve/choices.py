@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from tokenizers import Tokenizer
 
-from kvcomm.engine.call import GenerateCall
+from kvcomm.engine.tasks import Generate
 from kvcomm.outputs import Reply
 from kvcomm.serve.logprobs import describe
 from kvcomm.serve.tool_calls import ToolReader
@@ -19,13 +19,13 @@ class Choice:
     def __init__(
         self,
         index: int,
-        call: GenerateCall,
+        task: Generate,
         backend: Tokenizer,
         logprobs: bool,
         tools: ToolReader | None,
         most_tools: int | None,
     ) -> None:
-        self.index, self.call, self._backend = index, call, backend
+        self.index, self.task, self._backend = index, task, backend
         self._logprobs, self._tools, self._most_tools = logprobs, tools, most_tools
         self._begun, self._scored, self._text_tokens = False, 0, 0
 
@@ -65,6 +65,6 @@ class Choice:
         """With the log probabilities that haven't been sent, of the first `tokens`."""
         if not self._begun:
             self._begun, delta = True, {"role": "assistant", **delta}
-        scores, self._scored = self.call.scores[self._scored : tokens], max(self._scored, tokens)
+        scores, self._scored = self.task.sampler.scores[self._scored : tokens], max(self._scored, tokens)
         logprobs = {"content": [describe(self._backend, each) for each in scores], "refusal": None} if scores else None
         return {"index": self.index, "delta": delta, "logprobs": logprobs, "finish_reason": None}

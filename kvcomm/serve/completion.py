@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from uuid import uuid4
 
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from kvcomm.engine.params import Received, RequestParams
 from kvcomm.outputs import Reply
 from kvcomm.serve.attended import Attended, event
 from kvcomm.serve.choices import Choice, Json
@@ -39,6 +42,7 @@ class Completion(Attended):
         self._head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": service.settings.names[0]}
         self._events: _Events = asyncio.Queue()
         self._pieces: dict[int, list[_Piece]] = {}
+        self._futures: list[Future[Reply]] = []
         self._replies: dict[int, Reply] = {}
 
     def _abandoned(self) -> None:
@@ -46,13 +50,11 @@ class Completion(Attended):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._service.admitted(self._body, self._caller) as request:
-            choices = await asyncio.to_thread(self._service.prepare, self._body, self._caller, request)
-            # The other choices find the exact part of the first one's prompt in their request.
+            params, choices = await asyncio.to_thread(self._service.prepare, self._body, self._caller, request)
+            received = None
             if self._prefillers:
-                await self._prefillers.fill(choices[0].call, self._body, self._caller)
-            elif (engine := self._service.llm.engine)._storage:
-                await asyncio.to_thread(engine._fetch, choices[0].call)
-            with self._submitted(choices):
+                received = await self._prefillers.receive(params, choices[0].task, self._body, self._caller)
+            with self._queued(params, received, choices):
                 async for chunk in self._chunks(choices):
                     if not self._begun:
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -64,16 +66,19 @@ class Completion(Attended):
             await JSONResponse(self._whole(choices))(scope, receive, send)
 
     @contextmanager
-    def _submitted(self, choices: list[Choice]) -> Iterator[None]:
+    def _queued(self, params: RequestParams, received: Received | None, choices: list[Choice]) -> Iterator[None]:
+        """The later choices find the exact part of the first one's prompt in their request."""
         try:
             for choice in choices:
                 pieces = self._pieces.setdefault(choice.index, [])
-                _connect(choice, self._events, None if self._body.stream else pieces)
-                self._service.llm.engine._submit(choice.call)
+                deliver = _connect(choice, self._events, None if self._body.stream else pieces)
+                own = replace(params, received=None if choice.index else received)
+                self._futures.append(self._service.engine.add_request(own, choice.task))
+                self._futures[-1].add_done_callback(deliver)
             yield
         finally:
-            for choice in choices:
-                choice.call.future.cancel()
+            for future in self._futures:
+                future.cancel()
 
     async def _chunks(self, choices: list[Choice]) -> AsyncIterator[Json]:
         """Wait for every reply. It yields nothing unless the client asked for a stream."""
@@ -83,7 +88,7 @@ class Completion(Attended):
             index, piece = await self._events.get()
             choice = choices[index]
             if piece is None:
-                self._replies[choice.index] = reply = choice.call.future.result()
+                self._replies[choice.index] = reply = self._futures[index].result()
                 self._metrics.count(reply)
             if self._body.stream:
                 deltas = choice.last_deltas(reply) if piece is None else choice.deltas(*piece)
@@ -123,17 +128,17 @@ class Completion(Attended):
         }
 
 
-def _connect(choice: Choice, events: _Events, kept: list[_Piece] | None) -> None:
-    """Pieces that are `kept` don't wake the event loop, which would take a core from decoding.
+def _connect(choice: Choice, events: _Events, kept: list[_Piece] | None) -> Callable[[object], None]:
+    """Send a choice's text to `events`. Returns the callback for the end of its call.
 
-    No callback refers to the call, so that it is freed at once and not by the garbage collector.
+    Pieces that are `kept` don't wake the event loop, which would take a core from decoding.
     """
-    loop, index, scores = asyncio.get_running_loop(), choice.index, choice.call.scores
+    loop, index, scores = asyncio.get_running_loop(), choice.index, choice.task.sampler.scores
 
     def deliver(piece: _Piece | None) -> None:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(events.put_nowait, (index, piece))
 
     take = deliver if kept is None else kept.append
-    choice.call.on_text = lambda text: take((text, len(scores)))
-    choice.call.future.add_done_callback(lambda _: deliver(None))
+    choice.task.on_text = lambda text: take((text, len(scores)))
+    return lambda _: deliver(None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvcomm.backends.hf.sampling import Scored
+from kvcomm.engine.sampler import Scored
 
 _LEAST = -9999.0  # JSON has no infinity
 # In a byte-level vocabulary, a byte that prints stands for itself, and the others for the characters from U+0100 on.

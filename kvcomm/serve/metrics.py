@@ -48,7 +48,7 @@ class Metrics:
                 f"kvcomm_{name}", f"{about} of audited calls that reused.", nan if value is None else value
             )
         yield GaugeMetricFamily("kvcomm_open_requests", "Requests that haven't committed.", stats["open_requests"])
-        waiting, running = llm.engine._worker.load()
+        waiting, running = len(self._service.engine.scheduler.waiting), len(self._service.engine.scheduler.running)
         yield _gauge("queue_calls", "Calls in the engine.", "state", {"waiting": waiting, "running": running})
         yield GaugeMetricFamily(
             "kvcomm_queue_limit", "Calls past which a new one gets 429.", self._service.settings.max_calls

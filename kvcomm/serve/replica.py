@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from starlette.types import Message
 
 from kvcomm.backends.hf.loading import silence_transformers
-from kvcomm.chat import LLMChat
+from kvcomm.chat import LLMChat, inputs_of
 from kvcomm.serve.app import create_app
 from kvcomm.serve.listening import log_to_stderr
 from kvcomm.serve.settings import Blueprint
@@ -64,10 +64,10 @@ class Replica:
         return [message async for messages in self.stream(request) for message in messages]
 
     def check_health(self) -> None:
-        self._llm.engine._worker.check_usable()
+        inputs_of(self._llm).engine.core.check_usable()
 
     def __del__(self) -> None:
         """Ray Serve calls it when the replica has no call left. What was learned then goes to the store."""
         if llm := getattr(self, "_llm", None):
-            wind_down(llm.engine, self._grace / 2)
+            wind_down(llm, self._grace / 2)
             llm.close()

@@ -12,8 +12,10 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 from xxhash import xxh3_64_intdigest
 
-from kvcomm.engine.call import GenerateCall
-from kvcomm.engine.handover import HandOverCall
+from kvcomm.cache.layout import KV
+from kvcomm.engine.handover import HandOver, landing_buffer
+from kvcomm.engine.params import Received, RequestParams
+from kvcomm.engine.tasks import Generate
 from kvcomm.errors import InvalidRequest
 from kvcomm.policies.registry import spec_of
 from kvcomm.serve.affinity import Teams
@@ -39,17 +41,17 @@ class Prefilling(Attended):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._service.placed(1):
-            call = await asyncio.to_thread(self._prepare)
+            engine, task = self._service.engine, HandOver()
+            params = await asyncio.to_thread(self._service.params, self._body, self._caller, None)
+            transfer = engine.transfer_for(params, self._req_id)
+            future = engine.add_request(params, task)
             try:
-                await asyncio.to_thread(self._service.llm.engine._hand_over, call, self._req_id)
+                await asyncio.to_thread(transfer.send, params, task, future, self._req_id)
             except asyncio.CancelledError:
-                call.future.cancel()
+                future.cancel()
                 raise
         self._metrics.handovers.labels("sent").inc()
-        await JSONResponse({"id": self._req_id, "ttft": call.ttft})(scope, receive, send)
-
-    def _prepare(self) -> HandOverCall:
-        return self._service.llm.engine._fetch(HandOverCall(self._service.order(self._body, self._caller, None)))
+        await JSONResponse({"id": self._req_id, "ttft": task.ttft})(scope, receive, send)
 
 
 @dataclass
@@ -71,48 +73,53 @@ class Prefillers:
     """The decode side's view of the prefill sides. Whatever goes wrong with them, the call goes on without."""
 
     def __init__(self, service: Service, metrics: Metrics) -> None:
-        self._service, self._engine, self._metrics = service, service.llm.engine, metrics
+        self._service, self._engine, self._metrics = service, service.engine, metrics
         timeout = httpx.Timeout(self._engine.config.transfer_timeout, connect=_CONNECTING)
         self._client = httpx.AsyncClient(timeout=timeout, limits=httpx.Limits(max_connections=None), trust_env=False)
         self._teams, self._sides = Teams(), list(map(_Side, service.settings.prefill_urls))
 
-    async def fill(self, call: GenerateCall, body: ChatBody, caller: Caller) -> None:
-        """Give the call what a prefill side computed, or else what the store has."""
-        if not (self._engine._worker.has_room() and await self._receive(call, body, caller)):
-            await asyncio.to_thread(self._engine._fetch, call)
-        self._metrics.handovers.labels("received" if call.received else "computed").inc()
+    async def receive(self, params: RequestParams, task: Generate, body: ChatBody, caller: Caller) -> Received | None:
+        """What a prefill side computed, if one did. None is asked while such KV piles up before the engine."""
+        budget = self._engine.cache.budget
+        queued = sum(each.capacity for each in list(self._engine.scheduler.waiting) if each.params.received)
+        sides = [side for side in self._sides if monotonic() >= side.until]
+        wanted = sides and (not queued or budget.pool.bytes_for(queued) < budget.limit)
+        received = await self._receive(sides, params, task, body, caller) if wanted else None
+        self._metrics.handovers.labels("received" if received else "computed").inc()
+        return received
 
-    async def _receive(self, call: GenerateCall, body: ChatBody, caller: Caller) -> bool:
-        req_id, transfer, storage = uuid4().hex, self._engine._transfer, self._engine._storage
-        assert transfer
-        if not (sides := [side for side in self._sides if monotonic() >= side.until]):
-            return False
+    async def _receive(
+        self, sides: list[_Side], params: RequestParams, task: Generate, body: ChatBody, caller: Caller
+    ) -> Received | None:
+        req_id, received = uuid4().hex, None
+        transfer, storage = self._engine.transfer_for(params, req_id), self._engine.storage
         if storage:  # earlier replies, which this prompt may hold
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.to_thread(storage.writes.flush, routine=False), _FLUSHING)
-        early = [asyncio.to_thread(transfer.expect, call)] if self._service.calls <= _FEW_CALLS else []
+        early = [asyncio.to_thread(landing_buffer, params, task)] if self._service.calls <= _FEW_CALLS else []
         try:
-            side, *_ = await asyncio.gather(self._ask(sides, call, body, caller, req_id), *early)
+            side, *ready = await asyncio.gather(self._ask(sides, params, body, caller, req_id), *early)
             if isinstance(side, _Side):
+                buffer = ready[0] if ready else await asyncio.to_thread(landing_buffer, params, task)
+                assert isinstance(buffer, KV)
                 try:
-                    call.received = await asyncio.to_thread(transfer.receive, call, req_id, 0)
+                    received = await asyncio.to_thread(transfer.receive, params, buffer, req_id, 0)
                 except InvalidRequest as error:
                     side.failed(str(error))
-                if call.received:
+                if received:
                     side.rest = 0
                 else:
                     side.failed("what it sent didn't arrive; the two sides need one --transfer")
         finally:
-            call.landing = None
-            if not call.received:
+            if not received:
                 asyncio.get_running_loop().run_in_executor(None, transfer.discard, req_id)
-        return call.received is not None
+        return received
 
     async def _ask(
-        self, sides: list[_Side], call: GenerateCall, body: ChatBody, caller: Caller, req_id: str
+        self, sides: list[_Side], params: RequestParams, body: ChatBody, caller: Caller, req_id: str
     ) -> _Side | None:
-        team = self._teams.of(body.messages, call.order.salt, caller.request)
-        fields = {**body.model_dump(include=_PROMPT_FIELDS), "policy": spec_of(call.order.policy)}
+        team = self._teams.of(body.messages, params.salt, caller.request)
+        fields = {**body.model_dump(include=_PROMPT_FIELDS), "policy": spec_of(params.policy)}
         named = {"Authorization": caller.authorization, "X-KVComm-Agent": caller.agent, HANDOVER_HEADER: req_id}
         headers = [(name.encode(), value.encode("latin-1")) for name, value in named.items() if value]
         # Each team has its own order of the prefill sides, which stays the same when one of them goes.

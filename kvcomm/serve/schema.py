@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from kvcomm.backends.hf.sampling import Steering
+from kvcomm.engine.sampler import SamplingParams
 
 MOST_MESSAGES = 4096
 Salt = Annotated[str, Field(max_length=1024)]
@@ -159,9 +159,13 @@ class ChatBody(Body):
     def offered_tools(self) -> list[dict[str, Any]]:
         return self.tools if self.tool_choice == "auto" else []
 
-    @property
-    def steering(self) -> Steering:
-        return Steering(
+    def sampling(self, max_new_tokens: int, choice: int) -> SamplingParams:
+        return SamplingParams(
+            max_new_tokens,
+            self.temperature,
+            self.top_p or 1,
+            None if self.seed is None else (self.seed + choice) % (1 << 63),
+            tuple(self.stop),
             self.presence_penalty,
             self.frequency_penalty,
             {int(token): bias for token, bias in self.logit_bias.items()},

@@ -3,20 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
 from loguru import logger
 
-from kvcomm.backends.hf.sampling import Sampling
-from kvcomm.chat import LLMChat
+from kvcomm.cache.transaction import Request
+from kvcomm.chat import LLMChat, inputs_of
 from kvcomm.config import fold_keys
-from kvcomm.engine.call import RequestParams
-from kvcomm.engine.request import Request
+from kvcomm.engine.params import RequestParams
 from kvcomm.errors import ConfigError
-from kvcomm.policies.base import Policy
 from kvcomm.policies.registry import read_policy, resolve_policy, spec_of
+from kvcomm.reuse.interface import Policy
 from kvcomm.serve.access import salt_of
 from kvcomm.serve.choices import Choice
 from kvcomm.serve.errors import Refusal
@@ -44,12 +43,13 @@ class _Group:
 
 
 class Service:
-    """`order` and `prepare` run on any thread, and all else on the event loop's."""
+    """A server's way into its engine. `params` and `prepare` run on any thread, the rest on the event loop's."""
 
     def __init__(self, llm: LLMChat, settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self.calls = 0
-        self._syntax = ToolSyntax.of(llm._codec)
+        self._inputs = inputs_of(llm)
+        self.engine, self._syntax = self._inputs.engine, ToolSyntax.of(self._inputs.codec)
         self._groups: dict[object, _Group] = {}
 
     def check_model(self, name: str | None) -> None:
@@ -78,56 +78,48 @@ class Service:
         with self.placed(body.n), self._joined((caller.tenant, name)) if name else nullcontext() as request:
             yield request
 
-    def order(self, body: ChatBody, caller: Caller, request: Request | None) -> RequestParams:
+    def params(self, body: ChatBody, caller: Caller, request: Request | None) -> RequestParams:
         if body.offered_tools and not self._syntax:
             raise Refusal(
                 "this model's chat template has no tool calls that kvcomm can read",
                 "tools",
                 code="unsupported_parameter",
             )
-        if not self.llm._codec.render.takes.tools and any("tool_calls" in message for message in body.messages):
+        if not self._inputs.codec.render.takes.tools and any("tool_calls" in message for message in body.messages):
             raise Refusal(
                 "this model's chat template has no place for tool_calls", "messages", code="unsupported_parameter"
             )
         if self.settings.log_prompts:
             logger.info("prompt: {}", json.dumps(body.messages))
-        return self.llm._order(
+        return self._inputs.params(
             caller.started,
             body.messages,
+            self._policy(body),
             agent=caller.agent,
             request=request,
-            policy=self._policy(body),
             salt=salt_of(caller.tenant, body.cache_salt),
             tools=body.offered_tools or None,
             chat_template_kwargs=body.chat_template_kwargs,
         )
 
-    def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> list[Choice]:
-        """Tokenise, and make a call for each choice. Nothing is submitted yet."""
-        llm, tools, order = self.llm, body.offered_tools, self.order(body, caller, request)
-        steering = body.steering
-        if any(token >= llm._codec.backend.get_vocab_size() for token in steering.logit_bias):
+    def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> tuple[RequestParams, list[Choice]]:
+        """Tokenise, and make a task for each choice. Nothing is queued yet."""
+        params, tokenizer = self.params(body, caller, request), self._inputs.codec.backend
+        if any(int(token) >= tokenizer.get_vocab_size() for token in body.logit_bias):
             raise Refusal("logit_bias has an id that is no token of this model", "logit_bias")
-        limits = (
-            body.max_tokens,
-            body.max_completion_tokens,
-            self.settings.max_new_tokens,
-            llm.engine._executor.context_length,
-        )
-        sampling = Sampling(min(filter(None, limits)), body.temperature, body.top_p or 1, None, tuple(body.stop))
-        names, choices = [tool["function"]["name"] for tool in tools], []
+        limits = body.max_tokens, body.max_completion_tokens, self.settings.max_new_tokens
+        limit = min([self.engine.backend.context_length, *filter(None, limits)])
+        names, choices = [tool["function"]["name"] for tool in body.offered_tools], []
         most_tools = None if body.parallel_tool_calls else 1
         for index in range(body.n):
-            seed = None if body.seed is None else (body.seed + index) % (1 << 63)
-            call = llm._decoding(order, replace(sampling, seed=seed), steering)
-            call.brisk = True
+            task = self._inputs.generate(body.sampling(limit, index))
             reader = ToolReader(self._syntax, names) if names and self._syntax else None
-            choices.append(Choice(index, call, llm._codec.backend, body.logprobs, reader, most_tools))
-        return choices
+            choices.append(Choice(index, task, tokenizer, body.logprobs, reader, most_tools))
+        return params, choices
 
-    def _policy(self, body: ChatBody) -> Policy | None:
+    def _policy(self, body: ChatBody) -> Policy:
         if body.policy is None and body.max_kl is None:
-            return None
+            return self.llm.policy
         spec: Any = read_policy(body.policy) if isinstance(body.policy, str) else body.policy
         if spec is None:  # the server's own, with another budget
             spec = spec_of(self.llm.policy)

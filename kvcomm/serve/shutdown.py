@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from kvcomm.engine.engine import KVCOMMEngine
+from kvcomm.chat import LLMChat, inputs_of
 
 
-def wind_down(engine: KVCOMMEngine, patience: float, state: Path | None = None) -> None:
+def wind_down(llm: LLMChat, patience: float, state: Path | None = None) -> None:
     """Give waiting audits `patience` seconds. It saves before them too, because a kill may come while they run."""
-    for wait in (0, patience) if state or engine._storage else ():
-        engine._worker.drain(timeout=wait)
+    engine = inputs_of(llm).engine
+    for wait in (0, patience) if state or engine.storage else ():
+        engine.core.drain(timeout=wait)
         if state:
-            engine._save(state)
-        if engine._storage:
-            engine._storage.writes.flush()
+            engine.state_files().save(state)
+        if engine.storage:
+            engine.storage.writes.flush()

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from kvcomm.policies import Anchor, CacheBlend, Epic, Learned, Policy, QCFuse, Reuse
+from kvcomm.backends.base import BatchItem
+from kvcomm.policies import Anchor, CacheBlend, Epic, Learned, Policy, QCFuse
 from kvcomm.policies.registry import POLICIES, resolve_policy
 from tests.families import MOVABLE, build
 from tests.support import (
@@ -109,11 +110,12 @@ def test_scattered_queries_see_what_the_stock_model_lets_them_see(family_llm):
     messages = chat(1, text("long", 700))
     true = llm.prefill(messages)
     tokens = true.input_ids[0].numpy()
-    matches = llm.engine._memory.prefix(tokens, "", None)
     computed = torch.arange(len(tokens))[torch.rand(len(tokens), generator=torch.Generator().manual_seed(0)) < 0.6]
     computed = torch.cat([computed[computed < len(tokens) - 1], torch.tensor([len(tokens) - 1])]).numpy()
-    executor = llm.engine._executor
-    logits = executor.prefill(
-        executor.open(len(tokens), executor.variants.select()), tokens, map(Reuse, matches), computed
-    )
-    assert error(logits, stock_logits(llm, messages)) < 1e-4
+    kv, backend = llm._engine.cache.allocate(len(tokens)), llm._engine.backend
+    for layer, stored in zip(kv.buffer.layers, true.cache.layers, strict=True):
+        for target, source in zip(layer, (stored.keys, stored.values), strict=True):
+            target[:, :, : len(tokens)] = source
+            target[:, :, computed] = 0
+    [logits] = backend.run([BatchItem(kv, backend.variant(), tokens[computed], computed)], lambda: False)
+    assert error(logits[0], stock_logits(llm, messages)) < 1e-4

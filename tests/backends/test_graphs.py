@@ -1,16 +1,13 @@
 """The `compile` setting. Without a GPU, a trace stands in for a CUDA graph: it too replays only the kernels, with all
 that the host decided frozen, and refuses a pass that reads a tensor on the host."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from kvcomm.backends.hf import tuning
-from kvcomm.backends.hf.graphs import Graphs
-from kvcomm.backends.hf.sequence import Sequence
+from kvcomm.backends.hf import graphs
 from kvcomm.policies import CacheBlend, Learned
+from kvcomm.reuse.workspace import PrefillWorkspace
 from tests.families import build
 from tests.support import chat, error, stock_tokens, text, tiny_model, train, wide_model
 
@@ -23,18 +20,15 @@ def traced(make_llm, monkeypatch):
     """Makes a chat whose short passes are traces. Its `captures` and `replays` count them."""
 
     def make(model, **options):
-        monkeypatch.setattr(tuning, "_compile_step", lambda *_: None)
-        llm = make_llm(model, **COMPILED, **options)
-        llm.captures, llm.replays = [], []
+        captures, replays = [], []
 
         def capture(run):
-            llm.captures.append(graph := make_fx(lambda: run())())
-            return lambda: (llm.replays.append(graph), graph())[1]
+            captures.append(graph := make_fx(lambda: run())())
+            return lambda: (replays.append(graph), graph())[1]
 
-        variants = llm.engine._executor.variants
-        signature, variant = variants._known[None]
-        variant.forward._host_fp32 = False  # as on a GPU
-        variants._known[None] = signature, replace(variant, graphs=Graphs(variant.forward, capture))
+        monkeypatch.setattr(graphs, "capture_for", lambda device: capture)
+        llm = make_llm(model, **COMPILED, **options)
+        llm.captures, llm.replays = captures, replays
         return llm
 
     return make
@@ -52,7 +46,7 @@ def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
 def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_call_that_left_nans(traced):
     llm, messages = traced(tiny_model(), policy="prefix"), chat(1, text(1, 470))
     llm.prefill(chat(2, text(2, 700)))
-    llm.engine._memory._spare._kept.buffer.stack.fill_(torch.nan)
+    llm._engine.cache.budget.pool._kept.buffer.stack.fill_(torch.nan)
     reply = llm.generate(messages, max_new_tokens=24)
     assert reply.report.prompt_tokens < 512 < reply.report.prompt_tokens + 20
     assert reply.token_ids == stock_tokens(llm, messages, 24)
@@ -75,24 +69,18 @@ def test_a_model_that_reads_on_the_host_is_never_captured_and_says_so_once(trace
     assert (len(said), llm.replays) == (1, [])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama, eager"])
-def test_a_model_that_cannot_be_compiled_runs_without_and_says_so(make_llm, family, recwarn):
-    llm = make_llm(build(family), **COMPILED)
-    assert any("runs uncompiled" in str(each.message) for each in recwarn)
+@pytest.mark.parametrize("family", ["gpt2", "deepseek_v2"])
+def test_a_model_that_cannot_have_graphs_runs_without_and_says_so(traced, family, recwarn):
+    llm = traced(build(family))
+    assert any("runs without CUDA graphs" in str(each.message) for each in recwarn)
     assert llm.generate(chat(1, "bam"), max_new_tokens=4).token_ids == stock_tokens(llm, chat(1, "bam"), 4)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("error:this model runs uncompiled")
-def test_on_a_cpu_one_compiled_step_serves_every_length(make_llm):
+@pytest.mark.filterwarnings("error")
+def test_on_a_cpu_the_setting_is_accepted_and_gives_the_stock_tokens(make_llm):
     llm = make_llm(wide_model(num_hidden_layers=2), policy="prefix", **COMPILED)
-    forward, steps = llm.engine._executor.variants.select().forward, []
-    compiled = forward.compiled
-    forward.compiled = lambda *arguments: (steps.append(1), compiled(*arguments))[1]
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for messages in (chat(1, text(1, 30)), chat(2, text(2, 700))):
-            assert llm.generate(messages, max_new_tokens=9).token_ids == stock_tokens(llm, messages, 9)
-    assert len(steps) == 16
+    for messages in (chat(1, text(1, 30)), chat(2, text(2, 700))):
+        assert llm.generate(messages, max_new_tokens=9).token_ids == stock_tokens(llm, messages, 9)
 
 
 @needs_cuda
@@ -103,7 +91,7 @@ def test_cuda_graphs_give_what_plain_passes_give(make_llm):
         for messages in (chat(1, text(seed, 400)), chat(2, "bam", text(seed, 400))):
             found, wanted = (llm.generate(messages, policy="rotate", max_new_tokens=8) for llm in (graphed, plain))
             assert found.token_ids == wanted.token_ids
-    assert any(graphed.engine._executor.variants.select().graphs._passes.values())
+    assert any(graphed._engine.backend.variant().model.graphs._passes.values())
 
 
 @needs_cuda
@@ -116,7 +104,7 @@ def test_a_model_that_cannot_be_captured_leaves_cuda_usable(make_llm):
 
 @needs_cuda
 def test_on_cuda_assembly_never_waits_for_the_device(make_llm, monkeypatch):
-    llm, place = make_llm(tiny_model().cuda(), policy=Learned(100)), Sequence.place
+    llm, place = make_llm(tiny_model().cuda(), policy=Learned(100)), PrefillWorkspace.assemble
 
     def strictly(*arguments):
         torch.cuda.set_sync_debug_mode("error")
@@ -125,7 +113,7 @@ def test_on_cuda_assembly_never_waits_for_the_device(make_llm, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Sequence, "place", strictly)
+    monkeypatch.setattr(PrefillWorkspace, "assemble", strictly)
     for seed in range(3):
         llm.prefill(chat(1, text(seed, 500)))
         found = llm.prefill(chat(2, text(seed, 500)))

@@ -16,9 +16,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="t
 
 
 def running(llm):
-    return [
-        each for each in llm.engine._executor.variants.select().forward._model.modules() if type(each) is HostLinear
-    ]
+    return [each for each in llm._engine.backend.variant().model.model.modules() if type(each) is HostLinear]
 
 
 @pytest.mark.parametrize("packed_bytes", [0, 1 << 30])

@@ -90,6 +90,6 @@ def test_cuda_and_cpu_layers_give_what_the_cpu_gives(make_llm, llm, main):
     """With the CPU as the main device, each layer runs where it is. With the GPU, the CPU's are offloaded."""
     places = {**dict(zip(MODULES, ["cpu", 0, "cpu", 0, 0, "cpu"], strict=True)), "model.rotary_emb": "cpu"}
     spread, wanted = make_llm(dispatch_model(tiny_model(), places, main_device=main)), under_every_policy(llm)
-    assert len(spread.engine._executor.layout.devices) == (2 if main == "cpu" else 1)
+    assert len(spread._engine.backend.capabilities.layout.devices) == (2 if main == "cpu" else 1)
     assert max(error(logits, wanted[name]) for name, logits in under_every_policy(spread).items()) < 1e-2
     assert error(spread.prefill(chat(1, A), policy="prefix").logits.cpu(), stock_logits(llm, chat(1, A))) < 1e-3

@@ -21,8 +21,7 @@ def test_it_is_masked_attention(runs, group, dtype):
     length, draws = int(positions[-1]) + 1, torch.Generator().manual_seed(0)
     query = torch.randn(1, len(positions), 2 * group, 8, generator=draws).transpose(1, 2).to(dtype)
     key, value = torch.randn(2, 1, 2, length + 5, 8, generator=draws).to(dtype)[:, :, :, :length]
-    stairs = SplitKVAttention(positions, dtype)
-    found = stairs.attend(query, key, value, stairs.placeholder, 0.9)
+    found = SplitKVAttention(positions).attend(query, key, value, 0.9)
     seen = torch.from_numpy(np.arange(length) <= positions[:, None])
     wanted = scaled_dot_product_attention(query.float(), key.float(), value.float(), seen, scale=0.9, enable_gqa=True)
     assert (found.dtype, found.is_contiguous()) == (dtype, True)
@@ -36,7 +35,8 @@ def test_no_mask_takes_memory_for_all_queries_by_all_keys(llm):
         lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
     )
     llm.prefill(chat(1, text(1, 900)))
-    assert [(mask.shape[2] > 900, mask.untyped_storage().nbytes()) for mask in masks] == [(True, 4)]
+    assert sum(mask.shape[2] for mask in masks) > 900
+    assert {mask.untyped_storage().nbytes() for mask in masks} == {4}
 
 
 @pytest.mark.parametrize("layers", [[0], [0, 1, 2]])

@@ -35,16 +35,15 @@ def test_three_passages_in_all_six_orders_are_each_stored_once(llm):
     for order in permutations([A, B, C]):
         assert llm.prefill(chat(1, *order)).report.computed_tokens < 12 or not sizes
         sizes.append(llm.engine.stats()["bytes"])
-    assert sizes[-1] - sizes[0] < 60 * llm.engine._executor.layout.bytes_per_token
+    assert sizes[-1] - sizes[0] < 60 * llm._engine.backend.capabilities.layout.bytes_per_token
 
 
 @pytest.mark.parametrize("evicted", ["first", "second"])
 def test_when_one_of_two_copies_goes_the_other_is_found(llm, evicted):
     for system, agent in enumerate(["first", "second"]):
         llm.prefill(chat(system, A), agent=agent, policy="prefix")
-    memory = llm.engine._memory
-    for segment in [entry for entry in memory._entries if entry.producer == evicted]:
-        memory._drop(segment)
+    cache = llm._engine.cache
+    cache.remove({segment for segment in cache.budget.charges if segment.producer == evicted})
     found = llm.prefill(chat(3, A))
     assert A in reused_text(llm, found)
     assert evicted not in {span.producer for span in found.report.spans}

@@ -33,14 +33,8 @@ def test_eviction_leaves_nothing_in_the_indexes(make_llm):
     for seed in range(30):
         llm.replay(team_request(llm, seed)[0], "bam", agent=str(seed))
     llm.engine.reset()
-    catalog = llm.engine._memory._catalog
-    tables = [
-        catalog._prefixes.table,
-        catalog._runs.table,
-        catalog._literals,
-        catalog._conversations,
-        catalog._histories,
-    ]
+    index = llm._engine.cache._index
+    tables = [index._prefixes.table, index._runs.table, index._literals, index._conversations, index._histories]
     assert list(map(len, tables)) == [0] * 5
 
 

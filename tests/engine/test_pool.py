@@ -2,29 +2,27 @@
 
 import asyncio
 
-import numpy as np
 import pytest
 import torch
 
 from kvcomm.cache import pool
 from kvcomm.policies import Learned
-from tests.programs import eventually
 from tests.support import chat, error, stock_logits, stock_tokens, text, tiny_model, train
 
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(pool, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(pool, "_LEAST_KEPT", 0)
 
 
 def buffer_of(llm):
-    return llm.engine._memory._spare._kept.buffer.stack
+    return llm._engine.cache.budget.pool._kept.buffer.stack
 
 
-def borrow(llm, room):
-    """As the worker would, which lets go of a call's loan a moment after the caller has its result."""
-    eventually(lambda: not llm.engine._memory._spare._lent())
-    return llm.engine._memory.lend(room)
+def borrow(llm, capacity):
+    """As the engine would, which lets go of a call's buffer a moment after the caller has its result."""
+    llm.engine.drain()
+    return llm._engine.cache.allocate(capacity)
 
 
 @pytest.mark.parametrize("policy", ["prefix", "dense", "learned"])
@@ -52,7 +50,7 @@ def test_concurrent_calls_never_share_it(llm):
 def test_an_audit_finds_the_same_though_later_calls_have_used_the_buffer(make_llm, monkeypatch):
     found = []
     for least in (0, 1 << 40):
-        monkeypatch.setattr(pool, "_LEAST_BYTES", least)
+        monkeypatch.setattr(pool, "_LEAST_KEPT", least)
         llm = make_llm(policy=Learned(100))
         train(llm, [0])
         with llm.request() as request:
@@ -86,13 +84,14 @@ def test_it_gives_way_to_what_a_request_has_staged(make_llm):
 
 
 def test_a_reply_that_outgrows_it_gives_it_back(make_llm):
-    llm = make_llm(tiny_model(), policy=Learned(100))
+    llm = make_llm(tiny_model(eos_token_id=10_000), policy=Learned(100))
     llm.prefill(chat(1, text(1, 100)))
-    sequence = llm.engine._executor.open(100, llm.engine._executor.variants.select(), borrow(llm, 100))
-    assert sequence.loan
-    assert llm.engine._memory.lend(100) is None
-    llm.engine._executor.extend(sequence, np.arange(sequence.room + 1) % 100)
-    assert llm.engine._memory.lend(100).buffer is not sequence.buffer
+    kept, leases = buffer_of(llm), []
+    llm.model.register_forward_hook(lambda *_: leases.append(bool(llm._engine.cache.budget.pool._lease())))
+    reply = llm.generate(chat(2, "bam"), max_new_tokens=kept.shape[3] + 600)
+    assert (leases[0], leases[-1], len(reply.token_ids) > kept.shape[3]) == (True, False, True)
+    first, second = borrow(llm, 100), borrow(llm, 100)
+    assert first.buffer.stack is buffer_of(llm) is not second.buffer.stack
 
 
 def test_it_evicts_no_document_that_was_accepted(make_llm):
@@ -102,7 +101,7 @@ def test_it_evicts_no_document_that_was_accepted(make_llm):
     for document in documents:
         assert llm.prefill(chat(1, document)).report.reused_tokens > 270
     assert llm.engine.stats()["evictions"] == 0
-    assert borrow(llm, 300) is None
+    assert llm.engine.stats()["bytes"] + llm.engine.stats()["buffer_bytes"] <= 4_000_000
 
 
 def test_the_budget_holds_from_the_moment_that_it_grows(make_llm):
@@ -110,6 +109,6 @@ def test_the_budget_holds_from_the_moment_that_it_grows(make_llm):
     for seed in range(40):
         llm.prefill(chat(seed, text(seed, 90)))
     before = llm.engine.stats()
-    assert borrow(llm, 640)
+    assert borrow(llm, 640).lease
     after = llm.engine.stats()
     assert before["bytes"] + after["buffer_bytes"] > 4_000_000 >= after["bytes"] + after["buffer_bytes"]

@@ -39,8 +39,8 @@ def test_a_documents_kv_does_not_depend_on_what_was_loaded_with_it(llm):
 def test_salience_is_the_most_attention_that_a_token_gets_while_the_document_is_repeated(make_llm):
     llm = make_llm(tiny_model(attention="eager"))
     llm.preload(A)
-    [segment] = [each for each in llm.engine._memory._entries if each.salience is not None]
-    prompt = preload._encode(llm._codec, A).tokens
+    [segment] = [each for each in llm._engine.cache.budget.charges if each.salience is not None]
+    prompt = preload._encode(llm._inputs.codec, A).tokens
     ids = torch.tensor([[*prompt, *segment.tokens]])
     attention = torch.cat(llm.model(ids, output_attentions=True).attentions)
     wanted = attention[:, :, len(prompt) :, segment.start : segment.start + 50].amax((1, 2))

@@ -81,7 +81,7 @@ def test_a_call_that_raises_frees_its_memory_and_later_commits_go_on(llm, monkey
 
 
 def test_a_fault_while_storing_costs_the_call_nothing(llm, monkeypatch):
-    monkeypatch.setattr(type(llm.engine._executor.layout), "copy", lambda *_: 1 / 0)
+    monkeypatch.setattr(type(llm._engine.backend.capabilities.layout), "copy", lambda *_: 1 / 0)
     assert logit_error(llm, chat(1, text(1))) < 1e-4
     assert (llm.engine.stats()["bytes"], llm.engine.stats()["dropped"]) == (0, 1)
 
@@ -118,10 +118,10 @@ def test_chats_on_one_model_share_one_engine_and_its_settings(make_llm):
         make_llm(llm.model, config={"memory": "2MB"})
 
 
-def test_a_chat_that_is_dropped_takes_its_worker_and_model_with_it():
+def test_a_chat_that_is_dropped_takes_its_thread_and_model_with_it():
     llm = LLMChat(tiny_model(), tokenizer())
     llm.generate(chat(1, "bam"), max_new_tokens=2)
-    model, thread = weakref.ref(llm.model), llm.engine._worker._thread
+    model, thread = weakref.ref(llm.model), llm._engine.core.thread
     del llm
     gc.collect()
     thread.join(60)

@@ -1,5 +1,7 @@
 """engine.save and engine.load."""
 
+import shutil
+
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -8,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from kvcomm import ConfigError
 from kvcomm.backends.hf.fingerprint import fingerprints_v1
-from kvcomm.engine.scope import scope
-from kvcomm.policies import Anchor, Learned
+from kvcomm.cache.scope import scope
+from kvcomm.policies import Anchor, Learned, Route
+from kvcomm.policies.qcfuse import Calibration
 from tests.support import SAMPLES, error, sample_model, team_request, tiny_model, train
 
 LOOSE, OPEN = Learned(max_kl=100), Anchor(threshold=1)
@@ -31,7 +34,7 @@ def saved(make_llm, tmp_path):
 
 def learned(llm):
     stats = llm.engine.stats()
-    return stats["routes"], stats["anchor_bytes"], llm.engine._learning.calibration("")
+    return stats["routes"], stats["anchor_bytes"], llm._engine.learned.get(Calibration, Route("", "", ""))
 
 
 @pytest.mark.parametrize("policy", [Learned(0.5), OPEN])
@@ -140,7 +143,7 @@ def flip(path, at):
         (lambda path: path.write_bytes(b""), "damaged"),
         (lambda path: path.write_text("version: 1"), "isn't kvcomm's"),
         (lambda path: save_file({"weight": torch.ones(2)}, path), "not kvcomm's learned state"),
-        (lambda path: rewrite(path, version="3"), "format version '3'"),
+        (lambda path: rewrite(path, version="4"), "format version '4'"),
         (lambda path: path.unlink(), "not there"),
     ],
 )
@@ -159,14 +162,16 @@ def test_version_1_opens_where_a_pass_had_untied_an_offloaded_head(make_llm, tmp
     def offloaded():
         places = {"model": "cpu", "lm_head": "disk"}
         return dispatch_model(
-            tiny_model(tie_word_embeddings=True), places, main_device="cpu", offload_dir=tmp_path / "x"
+            tiny_model(tie_word_embeddings=True, num_hidden_layers=2, num_key_value_heads=1, head_dim=4),
+            places,
+            main_device="cpu",
+            offload_dir=tmp_path / "x",
         )
 
     writer = make_llm(offloaded())
-    train(writer, range(1), policy=LOOSE)
-    writer.engine.save(tmp_path / "state")
     writer.model(torch.tensor([[5]]))
-    rewrite(tmp_path / "state", version="1", model=next(fingerprints_v1(writer.model, writer.engine._executor.layout)))
+    shutil.copy(SAMPLES / "state-v1.safetensors", tmp_path / "state")
+    rewrite(tmp_path / "state", model=next(fingerprints_v1(writer.model, writer._engine.backend.capabilities.layout)))
     reader = make_llm(offloaded())
     reader.engine.load(tmp_path / "state")
     assert len(reader.engine.stats()["routes"]) == 2
@@ -199,5 +204,5 @@ def test_a_file_of_each_version_opens_whole(make_llm, sample):
     assert stats["anchors"] == 4
     [variant] = {route["variant"] for route in stats["routes"]}
     assert variant.partition("@")[0] == ("default" if "adapted" in sample else "")
-    assert llm.engine._learning.calibration(scope("", variant)).critical_layers == [0, 1]
+    assert llm._engine.learned.get(Calibration, Route("", "", "", scope("", variant))).critical_layers == [0, 1]
     assert team_request(llm, 9, words=20, policy=OPEN)[1].report.reused_tokens >= 40

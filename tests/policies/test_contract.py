@@ -111,7 +111,7 @@ def test_settings_without_a_name_choose_the_policy_that_has_them():
 @pytest.mark.parametrize("name", ["rotate", "learned", "cacheblend", "epic", "qcfuse"])
 def test_a_nan_in_stored_kv_reaches_no_reply_and_no_later_prefix(llm, name):
     llm.preload(text(1, 200))
-    [segment] = [each for each in llm.engine._memory._entries if each.salience is not None]
+    [segment] = [each for each in llm._engine.cache.budget.charges if each.salience is not None]
     segment.kv.layers[2].values[0, 0, 100:] = float("nan")
     assert logit_error(llm, chat(1, text(1, 200), "bam?"), policy=name) < 1e-4
     assert logit_error(llm, chat(1, text(2)), policy="prefix") < 1e-4

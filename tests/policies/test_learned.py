@@ -5,7 +5,7 @@ import torch
 
 from kvcomm import ConfigError, Template
 from kvcomm.policies import Learned
-from kvcomm.reuse.regression import Moments
+from kvcomm.policies.learned.regression import Moments
 from tests.support import (
     READER,
     WORDS,

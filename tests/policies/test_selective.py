@@ -6,7 +6,8 @@ from transformers import DynamicCache
 
 from kvcomm import ConfigError
 from kvcomm.backends.hf.compat import cache_argument
-from kvcomm.policies import CacheBlend, Epic, QCFuse
+from kvcomm.policies import CacheBlend, Epic, QCFuse, Route
+from kvcomm.policies.qcfuse import Calibration
 from tests.support import chat, positions, stock_pass, text, tiny_model
 
 A, B = text("A", 60), text("B", 40)
@@ -84,7 +85,7 @@ def test_qcfuse_recomputes_what_the_query_attends_to_over_sinks_and_each_layers_
     messages = chat(1, A, "bam dam fam gam kam?")
     found = prefill(llm, "rotate", messages)
     [span] = texts(found)
-    salience = next(each.salience for each in llm.engine._memory._entries if len(each.tokens) == len(span) == 60)
+    salience = next(each.salience for each in llm._engine.cache.budget.charges if len(each.tokens) == len(span) == 60)
 
     def hidden(layer):
         seen = {0, 1, *(salience[layer, 2:].topk(digest - 2).indices + 2).tolist()}
@@ -100,9 +101,9 @@ def test_qcfuse_calibrates_on_its_first_calls_and_then_stops_at_the_deepest_crit
     for index, layer in enumerate(llm.model.model.layers):
         layer.register_forward_pre_hook(lambda *_, index=index: reached.append(index))
     for seed in range(3):
-        assert llm.engine._learning.calibration("").critical_layers == []
+        assert llm._engine.learned.get(Calibration, Route("", "", "")).critical_layers == []
         llm.prefill(chat(seed, A, B, text(seed, 6)), policy="qcfuse")
-    found = llm.engine._learning.calibration("")
+    found = llm._engine.learned.get(Calibration, Route("", "", ""))
     assert len(found.critical_layers) == 3
     assert sorted(found.recall[layer] for layer in found.critical_layers) == sorted(found.recall)[-3:]
     assert chosen(llm, QCFuse()) == chosen(llm, QCFuse(critical_layers=found.critical_layers))

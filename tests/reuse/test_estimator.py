@@ -4,7 +4,6 @@ import random
 from statistics import fmean
 
 import pytest
-
 from kvcomm.reuse.estimator import Finding, KLEstimator, exposure
 
 

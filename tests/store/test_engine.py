@@ -139,7 +139,7 @@ def test_only_a_commit_reaches_the_store_and_an_abandoned_lookup_pins_nothing(wo
     reader.stream(chat(3, A)).close()
     assert [sum(found(reader, chat(4, each))) > 140 for each in (A, B)] == [True, False]
     assert store.unpin(store.keys()) == len(store.keys("model/")) == 1
-    assert not reader.engine._memory.pinned
+    assert not reader._engine.cache.budget.pinned
 
 
 @pytest.mark.parametrize("memory", [0, "150kB"])
@@ -293,18 +293,19 @@ def test_a_tier_too_small_for_learned_state_causes_no_rewriting(worker, tmp_path
 def test_calls_that_wait_for_room_hold_no_buffer_and_leave_the_queue_when_cancelled(worker):
     with worker(model=tiny_model(eos_token_id=10_000)) as first:
         first.prefill(chat(1, A))
-    llm = worker(model=tiny_model(eos_token_id=10_000))
-    llm.engine._worker._most_tokens = 100
+    llm = worker(model=tiny_model(eos_token_id=10_000), memory=1_200_000)
+    scheduler = llm._engine.scheduler
     llm.model.register_forward_hook(lambda *_: time.sleep(0.01))
     with llm.stream(chat(2, B), max_new_tokens=1500) as running:
         next(running)
         next(running)
         streams = [llm.stream(chat(1, A)) for _ in range(5)]
-        assert len(llm.engine._worker._waiting) == 5
-        assert not any(call.fetched.listings for call, _ in llm.engine._worker._waiting)
+        assert [next(running) for _ in range(3)]
+        assert len(scheduler.waiting) == 5
+        assert not any(hasattr(sequence, "kv") for sequence in scheduler.waiting)
         for stream in streams:
             stream.close()
-        eventually(lambda: llm.engine._worker.load() == (0, 1), 5)
+        eventually(lambda: (len(scheduler.waiting), len(scheduler.running)) == (0, 1), 5)
 
 
 def test_qcfuse_gives_the_same_from_slabs_of_one_layer_as_from_memory(worker, location, monkeypatch):

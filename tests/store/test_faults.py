@@ -197,7 +197,7 @@ def test_a_disk_that_hangs_is_waited_for_once(worker, monkeypatch):
 
 def test_abandoned_requests_cannot_fill_the_queue_of_writes(worker):
     llm = worker(MemoryStore())
-    queue = llm.engine._storage.writes
+    queue = llm._engine.storage.writes
     queue.limit = 500_000
     for number in range(8):
         llm.prefill(chat(number, text(number, 150)), request=f"abandoned {number}")

@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from kvcomm import LLMChat
-from kvcomm.backends.hf.divergence import KL_TOKENS
-from kvcomm.engine.request import Request
+from kvcomm.cache.transaction import Request
+from kvcomm.chat import inputs_of
 from kvcomm.policies import Policy
+from kvcomm.reuse.divergence import KL_TOKENS
 from kvcomm_agents.bench.cases import Case
 from kvcomm_agents.bench.reference import References
 from kvcomm_agents.bench.scoring import Score, generate_along
@@ -74,8 +75,8 @@ class QualityBench:
 
     def _speak(self, agent: Agent, run: _Run, references: References, number: int) -> Scored:
         llm, messages = self._llm, agent.template.fill(**run.values)
-        prompt = llm._codec.encode_chat(messages).tokens
-        limit = min(self._limit(agent), llm.engine._executor.context_length - len(prompt) + 1)
+        prompt = inputs_of(llm).codec.encode_chat(messages).tokens
+        limit = min(self._limit(agent), inputs_of(llm).engine.backend.context_length - len(prompt) + 1)
         reference = references.to(prompt, limit)
         reply, logits = generate_along(
             llm,

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from kvcomm.backends.hf.caches import DynamicCache
 from kvcomm.backends.hf.compat import cache_argument
-from kvcomm.backends.hf.configs import context_length, rope_switch
-from kvcomm.backends.hf.divergence import KL_TOKENS
+from kvcomm.backends.hf.configs import context_length, generation_defaults, rope_switch
 from kvcomm.backends.hf.forward import input_device
-from kvcomm.backends.hf.sampling import Sampler, Sampling
+from kvcomm.engine.sampler import Sampler, SamplingParams
 from kvcomm.prompt.tokens import Tokens, common_length
+from kvcomm.reuse.divergence import KL_TOKENS
 
 _MATCHED, _GUESSED = 3, 15  # tokens
 
@@ -34,7 +34,8 @@ class References:
     """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._choose = model, Sampler(Sampling(), model, tokenizer)
+        self._model = model
+        self._choose = Sampler(SamplingParams(), generation_defaults(model), tokenizer.eos_token_id)
         self._context_length = context_length(model.config)
         self._switch = rope_switch(model.config) or self._context_length
         self._known: dict[tuple[bytes, int], Reference] = {}

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kvcomm import LLMChat
-from kvcomm.backends.hf.divergence import KL_TOKENS
+from kvcomm.chat import inputs_of
 from kvcomm.policies import Policy
 from kvcomm.prompt.codec import ChatCodec
+from kvcomm.reuse.divergence import KL_TOKENS
 from kvcomm_agents.bench.reference import Reference, References
 from kvcomm_agents.bench.scoring import Score, replay_along
 from kvcomm_agents.bench.stock import check_comparable
@@ -54,8 +55,8 @@ class ReplayBench:
             if self._scored:
                 if turn.speaker not in references:
                     references[turn.speaker] = References(self._llm.model, self._llm.tokenizer)
-                prompt = self._llm._codec.encode_chat(turn.messages).tokens
-                room = self._llm.engine._executor.context_length - len(prompt)
+                prompt = inputs_of(self._llm).codec.encode_chat(turn.messages).tokens
+                room = inputs_of(self._llm).engine.backend.context_length - len(prompt)
                 reference = references[turn.speaker].to(prompt, max(1, min(KL_TOKENS, room)))
             for label, policy in self._policies:
                 yield self._replay(conversation, turn, label, policy, reference if policy.moves_kv else None)

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from kvcomm import LLMChat
-from kvcomm.backends.hf.divergence import KL_TOKENS, kl_divergence
-from kvcomm.backends.hf.executor import Executor
-from kvcomm.backends.hf.sampling import Sampler, Sampling
-from kvcomm.backends.hf.sequence import Sequence
-from kvcomm.chat import CallOptions
-from kvcomm.engine.call import GenerateCall, ReplayCall
+from kvcomm.chat import CallOptions, inputs_of
+from kvcomm.engine.job import Steps
+from kvcomm.engine.sampler import SamplingParams
+from kvcomm.engine.sequence import Sequence
+from kvcomm.engine.tasks import Generate, Replay, Task
 from kvcomm.outputs import Reply
 from kvcomm.prompt.messages import Messages
-from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.divergence import KL_TOKENS, kl_divergence
 from kvcomm_agents.bench.reference import Reference
 
 
@@ -39,55 +38,57 @@ def generate_along(
     llm: LLMChat, messages: Messages, draft: Tokens, max_new_tokens: int, **options: Unpack[CallOptions]
 ) -> tuple[Reply, Tensor]:
     """What greedy `llm.generate` returns, and the logits before each token of `draft`, were that the reply."""
-    order, sampler = llm._order(perf_counter(), messages, **options), Sampler(Sampling(), llm.model, llm.tokenizer)
-    length = llm.engine._executor.context_length
-    call = _Drafted(draft, order, max_new_tokens, length, sampler, ReplyText(llm._codec.backend, ()))
-    return llm._run(call), torch.cat(call.logits)
+    plain = inputs_of(llm).generate(SamplingParams(max_new_tokens))
+    task = _Drafted(draft, plain.sampler, plain.text)
+    return _run(llm, messages, task, dict(options)), task.logits
 
 
 def replay_along(
     llm: LLMChat, messages: Messages, reply: str, draft: Tokens, **options: Unpack[CallOptions]
 ) -> tuple[Reply, Tensor]:
     """The same for `llm.replay`, with the first tokens of `draft`."""
-    tokens = llm._codec.encode_text(reply)
-    call = _Replayed(draft[:KL_TOKENS], llm._order(perf_counter(), messages, **options), reply, tokens)
-    return llm._run(call), torch.cat(call.logits)
+    task = _Replayed(draft[:KL_TOKENS], reply, inputs_of(llm).codec.encode_text(reply))
+    return _run(llm, messages, task, dict(options)), task.logits
 
 
-def _along(executor: Executor, sequence: Sequence, first: Tensor, draft: Tokens) -> list[Tensor]:
-    """The draft's KV stays in the buffer, but the sequence still ends with the prompt."""
+def _run(llm: LLMChat, messages: Messages, task: Task[Reply], options: dict[str, Any]) -> Reply:
+    inputs, policy = inputs_of(llm), options.pop("policy", None) or llm.policy
+    return inputs.engine.add_request(inputs.params(perf_counter(), messages, policy, **options), task).result()
+
+
+def _along(sequence: Sequence[Any], first: Tensor, draft: Tokens) -> Steps[Tensor]:
+    """The logits before each token of `draft`. Its KV stays in the buffer, but the sequence ends with the prompt."""
     length = sequence.length
-    later = executor.follow(sequence, draft[:-1], length) if len(draft) > 1 else first[None][:0]
+    later = (yield from sequence.extend(draft[:-1], len(draft) - 1)) if len(draft) > 1 else first[:0]
     sequence.length = length
-    return [first[None], later]
+    return torch.cat([first, later])
 
 
-class _Drafted(GenerateCall):
+class _Drafted(Generate):
     """For as long as the reply is the draft, the pass over the draft has done its decoding steps already."""
 
     def __init__(self, draft: Tokens, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._draft = draft
-        self.logits: list[Tensor] = []
 
-    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        going = super().advance(executor, sequence, logits)
-        if not self.logits:
-            self.logits = _along(executor, sequence, logits, self._draft)
-            for token, after in zip(self._draft, self.logits[1], strict=False):
-                if not going or self.tokens[sequence.length] != token:
-                    break
-                sequence.length += 1
-                going = super().advance(executor, sequence, after)
-        return going
+    def run(self, sequence: Sequence[Any], logits: Tensor) -> Steps[None]:
+        going = self.sample(sequence, logits[-1])
+        self.logits = yield from _along(sequence, logits, self._draft)
+        for token, after in zip(self._draft, self.logits[1:], strict=False):
+            if not going or self.reply[-1] != token:
+                break
+            sequence.length += 1
+            going = self.sample(sequence, after)
+        if going:
+            yield from super().run(sequence, (yield from sequence.extend(self.reply[-1:])))
 
 
-class _Replayed(ReplayCall):
+class _Replayed(Replay):
     def __init__(self, draft: Tokens, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._draft = draft
 
-    def advance(self, executor: Executor, sequence: Sequence, logits: Tensor) -> bool:
-        self._first_token(logits)
-        self.logits = _along(executor, sequence, logits, self._draft)
-        return super().advance(executor, sequence, logits)
+    def run(self, sequence: Sequence[Any], logits: Tensor) -> Steps[None]:
+        sequence.first_token(logits)
+        self.logits = yield from _along(sequence, logits, self._draft)
+        yield from super().run(sequence, logits)

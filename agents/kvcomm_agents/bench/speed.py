@@ -10,10 +10,10 @@ import psutil
 import torch
 
 from kvcomm import ConfigError, LLMChat
-from kvcomm.backends.hf.divergence import KL_TOKENS
-from kvcomm.chat import CallOptions
+from kvcomm.chat import CallOptions, inputs_of
 from kvcomm.outputs import Prefill, Reply
 from kvcomm.policies import Anchor, Context, Learned, Plan, Policy, Prefix
+from kvcomm.reuse.divergence import KL_TOKENS
 from kvcomm.steps import Step, recording
 from kvcomm_agents.bench.reference import Reference
 from kvcomm_agents.bench.scoring import Score, replay_along
@@ -106,7 +106,7 @@ class SpeedBench:
 
     def run(self, workload: Workload, warm_up: int) -> Measurements:
         longest = self._length(workload.measured[0][-1])
-        if self._llm.engine._executor.layout.nbytes(longest) > self._llm.engine.stats()["memory"]:
+        if inputs_of(self._llm).engine.backend.capabilities.layout.nbytes(longest) > self._llm.engine.stats()["memory"]:
             raise ConfigError(_SHORT_OF_MEMORY)
         self._progress("caching the system prompts")
         if self._extras.baselines:
@@ -145,7 +145,7 @@ class SpeedBench:
         return samples
 
     def _length(self, turn: Turn) -> int:
-        return len(self._llm._codec.encode_chat(turn.messages).tokens)
+        return len(inputs_of(self._llm).codec.encode_chat(turn.messages).tokens)
 
     def _measure(self, turns: list[Turn]) -> None:
         lengths = list(map(self._length, turns))

@@ -6,6 +6,7 @@ import torch
 
 from kvcomm import LLMChat, ModelError
 from kvcomm.backends.hf.forward import input_device
+from kvcomm.chat import inputs_of
 from kvcomm.prompt.messages import Messages
 from kvcomm_agents.bench.reference import Reference
 
@@ -25,7 +26,7 @@ class _Clock:
 
 def check_comparable(llm: LLMChat) -> None:
     """The floor and the references both cut a cache at any token."""
-    if not (found := llm.engine._executor.findings).layout.layers:
+    if not (found := inputs_of(llm).engine.backend.capabilities).layout.layers:
         raise ModelError(f"the benchmarks need a cache that can be cut, and this model has none: {found.obstacle}")
 
 
@@ -33,7 +34,7 @@ def run_stock(llm: LLMChat, messages: Messages, max_new_tokens: int = 1) -> tupl
     """The seconds from the call, tokenising included, to each token of a greedy reply, and that reply."""
     started, clock = perf_counter(), _Clock()
     # The two steps of `apply_chat_template`, so that a model without a template or a system role has a baseline too.
-    render = llm._codec.render
+    render = inputs_of(llm).codec.render
     inputs = llm.tokenizer(render(messages), add_special_tokens=not render.has_template, return_tensors="pt")
     output = llm.model.generate(
         input_ids=inputs["input_ids"].to(input_device(llm.model)),

@@ -15,8 +15,8 @@ from typing import Any
 from kvcomm import KVCommError, LLMChat, Template
 from kvcomm.backends.hf.loading import resolve_placement
 from kvcomm.backends.hf.random_model import RandomSource
-from kvcomm.engine.call import PrefillCall
-from kvcomm.engine.handover import HandOverCall
+from kvcomm.chat import inputs_of
+from kvcomm.engine.handover import HandOver
 from kvcomm.outputs import Reply
 from kvcomm.policies import QCFuse
 from kvcomm.store import DiskStore, open_store, resolve_keys
@@ -94,7 +94,7 @@ class StoreBench:
         tiers = [str(self.scratch / "writes"), *([self.redis] if self.redis else [])]
         with self._chat() as llm:
             sizes = Sizes(3, self.tokens // 12, self.tokens // 3, self.tokens // 24, 3 * self.repeats)
-            workload = Workload.build(sizes, 0, read_prose(None), llm._codec)
+            workload = Workload.build(sizes, 0, read_prose(None), inputs_of(llm).codec)
             model, tokenizer = llm.model, llm.tokenizer
         rounds = []
         for number in range(self.repeats):
@@ -146,10 +146,10 @@ class StoreBench:
         """Three preloaded documents and a question, in a new engine."""
         config = {"store": self.scratch / "documents"}
         with self._chat(config=config) as llm:
-            passages, model, tokenizer = Passages(read_prose(None), llm._codec), llm.model, llm.tokenizer
+            passages, model, tokenizer = Passages(read_prose(None), inputs_of(llm).codec), llm.model, llm.tokenizer
             documents = [passages.take(self.tokens // 3) for _ in range(3)]
             llm.preload(documents)
-            layer = len(llm.engine._executor.layout.layers) // 2
+            layer = len(inputs_of(llm).engine.backend.capabilities.layout.layers) // 2
         messages = [{"role": "user", "content": "\n\n".join([*documents, "What are these texts about?"])}]
         times: dict[str, list[float]] = {"from memory": [], "from disk": []}
         for _ in range(self.repeats):
@@ -171,22 +171,24 @@ class StoreBench:
             return
         config, runs = {"transfer": self.redis}, []
         with self._chat(config=config, policy="prefix") as llm, ProcessPoolExecutor(1, get_context("spawn")) as other:
-            passages = Passages(read_prose(None), llm._codec)
+            passages = Passages(read_prose(None), inputs_of(llm).codec)
             other.submit(_decode, self.loading, config, None).result()
             for _ in range(self.repeats):
                 messages = [{"role": "user", "content": passages.take(self.tokens)}]
                 alone = llm.generate(messages, max_new_tokens=_REPLY_TOKENS, policy="dense")
                 llm.engine.reset()
-                call = HandOverCall(llm._order(perf_counter(), messages))
-                sent, decoding = (
-                    time() - (perf_counter() - call.order.started),
-                    other.submit(_decode, self.loading, config, messages),
+                # As `hand_over` does, which doesn't tell when its prefill ended.
+                engine, task = inputs_of(llm).engine, HandOver()
+                params = inputs_of(llm).params(perf_counter(), messages, llm.policy)
+                sent = time() - (perf_counter() - params.started)
+                decoding = other.submit(_decode, self.loading, config, messages)
+                report = engine.transfer_for(params, "bench").send(
+                    params, task, engine.add_request(params, task), "bench"
                 )
-                llm.engine._hand_over(call, "bench")  # as `hand_over` does, which doesn't tell when its prefill ended
                 asked, reply = decoding.result()
-                same = reply.token_ids == alone.token_ids and reply.report == call.report
-                runs.append((call.ttft, asked + reply.ttft - (sent + call.ttft), same))
-            nbytes = llm.engine._executor.layout.bytes_per_token * self.tokens
+                same = reply.token_ids == alone.token_ids and reply.report == report
+                runs.append((task.ttft, asked + reply.ttft - (sent + task.ttft), same))
+            nbytes = inputs_of(llm).engine.backend.capabilities.layout.bytes_per_token * self.tokens
         yield "prefill", median(prefill for prefill, _, _ in runs), "s"
         yield "from its end to the other's first token", (cost := median(cost for _, cost, _ in runs)), "s"
         yield "that, of the prefill", 100 * median(cost / prefill for prefill, cost, _ in runs), "%"
@@ -198,7 +200,7 @@ class StoreBench:
 
     def _store_prefix(self, stores: list[str]) -> list[dict[str, str]]:
         with self._chat(config={"store": stores}) as llm:
-            messages = [{"role": "user", "content": Passages(read_prose(None), llm._codec).take(self.tokens)}]
+            messages = [{"role": "user", "content": Passages(read_prose(None), inputs_of(llm).codec).take(self.tokens)}]
             llm.prefill(messages)
         return messages
 
@@ -225,9 +227,11 @@ def _first_tokens(llm: LLMChat, turns: list[Turn]) -> list[float]:
 
 
 def _find(llm: LLMChat, prompt: str) -> None:
-    order = llm._order(perf_counter(), [{"role": "user", "content": prompt}])
-    fetched = llm.engine._fetch(PrefillCall(order)).fetched
-    if not llm.engine._memory.match(order.prompt, order.salt, None, fetched.listings).others:
+    engine = inputs_of(llm).engine
+    assert engine.storage
+    params = inputs_of(llm).params(perf_counter(), [{"role": "user", "content": prompt}], llm.policy)
+    fetched = engine.storage.fetch(params, None, len(params.prompt.tokens)).result()
+    if not engine.cache.match(params.prompt, params.salt, None, fetched.entries).others:
         raise KVCommError("a stored passage wasn't found")
 
 

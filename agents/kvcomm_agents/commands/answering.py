@@ -16,7 +16,7 @@ from kvcomm_agents.terminal import CallTotals, note, show, show_audits, show_jso
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
-    from kvcomm.engine.engine import Stats
+    from kvcomm.engine.stats import Stats
 
 Questions = Selection | list[Question]
 

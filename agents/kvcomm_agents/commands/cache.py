@@ -198,7 +198,9 @@ def _compute(store: list[str], content: Any, model: str | None, salt: str | None
         raise InvalidRequest("--compute needs --model, and text or messages")
     with options.open_chat(model, None, dtype, None, False, config=KVCommConfig(store=store)) as llm:
         llm.preload(content, salt) if isinstance(content, str) else llm.prefill(content, salt=salt, policy="prefix")
-        return llm.engine._storage.registration.id if llm.engine._storage else None
+        from kvcomm.chat import inputs_of
+
+        return storage.registration.id if (storage := inputs_of(llm).engine.storage) else None
 
 
 def _show(outcome: "Outcome", as_json: bool) -> None:

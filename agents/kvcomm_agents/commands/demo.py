@@ -15,7 +15,7 @@ from kvcomm_agents.terminal import CallTotals, milliseconds, note, show, show_au
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
-    from kvcomm.engine.request import Request
+    from kvcomm.cache.transaction import Request
     from kvcomm.outputs import Reply
 
 

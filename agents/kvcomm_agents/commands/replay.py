@@ -36,6 +36,7 @@ def replay(
     config = options.engine_config(None, memory)
     policies = read_policies(["prefix", *(policy or ["learned"])], options.given(max_kl=max_kl, threshold=threshold))
 
+    from kvcomm.chat import inputs_of
     from kvcomm_agents.bench.machine import machine
     from kvcomm_agents.bench.replay import ReplayBench, check_fits
     from kvcomm_agents.bench.replay_report import Totals, show_figures
@@ -46,7 +47,7 @@ def replay(
         for number, conversation in enumerate(islice(read_conversations(path), limit), 1):
             note(f"conversation {number} of {count}")
             try:
-                check_fits(conversation, llm._codec)
+                check_fits(conversation, inputs_of(llm).codec)
             except InvalidRequest as error:
                 skipped += 1
                 note(f"kvcomm: skipped {conversation.where}: {error}")

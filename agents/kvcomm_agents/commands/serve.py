@@ -131,7 +131,7 @@ def _alone(blueprint: Blueprint, state: Path | None) -> Iterator[Any]:
     with options.open_chat(blueprint.model, config=blueprint.config, **blueprint.loading) as llm:
         options.load_state(llm, state)
         yield create_app(llm, blueprint.settings)
-        wind_down(llm.engine, blueprint.grace, state)
+        wind_down(llm, blueprint.grace, state)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from uuid import uuid4
 from tqdm import tqdm
 
 from kvcomm import LLMChat
+from kvcomm.chat import inputs_of
 from kvcomm_agents.bench.machine import machine
 from kvcomm_agents.sandbox import SandboxError
 from kvcomm_agents.sweeps.journal import Journal
@@ -37,7 +38,7 @@ def run_plan(
     Each pair of team and policy has a salt of its own, and so starts cold, as it does again after a resumption.
     """
     for policy in plan.policies.values():
-        llm._policy(policy)  # one that the model can't follow would fail every question
+        inputs_of(llm).policy(policy)  # one that the model can't follow would fail every question
     with journal.appending():
         if journal.done >= plan.results:
             return
@@ -105,7 +106,7 @@ def _try(llm: LLMChat, plan: Plan, trial: _Trial, salt: str) -> Result:
     except SandboxError:
         raise  # no question's fault
     except Exception as error:
-        llm.engine._worker.check_usable()  # nor is a closed engine
+        inputs_of(llm).engine.core.check_usable()  # nor is a closed engine
         result.error = explain(error)
     return result
 

@@ -14,7 +14,7 @@ from kvcomm_agents.teams.tools import TOOLS
 
 if TYPE_CHECKING:
     from kvcomm import LLMChat
-    from kvcomm.engine.request import Request
+    from kvcomm.cache.transaction import Request
     from kvcomm.outputs import Reply
 
 Speak = Callable[[Agent, list[dict[str, str]], "Request"], Callable[[], "Reply"]]

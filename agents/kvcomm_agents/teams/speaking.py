@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvcomm import LLMChat
-from kvcomm.engine.request import Request
+from kvcomm.cache.transaction import Request
 from kvcomm.engine.stream import Stream
 from kvcomm.outputs import Reply
 from kvcomm.policies import Policy

@@ -1,7 +1,7 @@
 """PEFT adapters: which ones a call runs with, and what tells them apart. PEFT itself is never imported."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomm.backends.base import AdapterChoice
 from kvcomm.backends.hf.views import separate_view
-from kvcomm.backends.hf.weights import tensor_digest, weights
+from kvcomm.backends.hf.weights import weights
+from kvcomm.cache.layout import tensor_digest
 from kvcomm.errors import InvalidRequest, ModelError
 
 BASE = "__base__"  # PEFT's name for no adapter
-AdapterChoice = str | Sequence[str]
 
 
 def unwrapped(model: Any) -> Any:
@@ -33,7 +34,7 @@ def adapter_parameters(model: Any) -> set[int]:
 
 @dataclass(frozen=True, eq=False)
 class Adapters:
-    """Those of one call, on a model that has some."""
+    """The adapters of one call, on a model that has some."""
 
     model: Any
     layers: list[Any]  # that hold any adapter

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -11,90 +10,52 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from kvcomm.cache.layout import KV, KVLayout, LayerKV, TensorLayout
+from kvcomm.backends.base import Snapshot
+from kvcomm.cache.layout import KVLayout, LayerKV, TensorLayout
 from kvcomm.errors import InvalidRequest, ModelError
 
-__all__ = ["BufferCache", "DynamicCache", "Snapshot", "move_cache", "to_dynamic_cache"]
+__all__ = ["BufferCache", "DynamicCache", "copy_cache", "move_cache", "to_dynamic_cache", "write_rows"]
 
 
-@dataclass
-class _Cursor:
-    """Where the pass under way writes."""
-
-    start: int = 0
-    end: int = 0
-    scattered: Tensor | None = None  # [queries], unless they are all of [start, end)
-    prepare: Callable[[int], None] | None = None
-    written: Callable[[int], None] = lambda layer: None
-    claimed_length: int | None = None  # what the model is told in place of `start`
+Write = Callable[[int, LayerKV], LayerKV]
+"""Takes a layer's index and its new KV, and returns the KV that the layer attends to. It may raise to end the pass."""
 
 
 class _BufferLayer(DynamicLayer):
-    def __init__(self, index: int, buffer: LayerKV, cursor: _Cursor) -> None:
+    def __init__(self, index: int, write: Write, length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._index, self._buffer, self._cursor = index, buffer, cursor
-        self.is_initialized = True
+        self._index, self._write, self._length, self.is_initialized = index, write, length, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self._cursor.prepare:
-            self._cursor.prepare(self._index)
-        kv = self._write(self._buffer.keys, key_states), self._write(self._buffer.values, value_states)
-        self._cursor.written(self._index)
-        return kv
-
-    def _write(self, buffer: Tensor, states: Tensor) -> Tensor:
-        cursor = self._cursor
-        if cursor.scattered is None:
-            buffer.narrow(2, cursor.start, cursor.end - cursor.start).copy_(states)
-        else:
-            buffer.index_copy_(2, cursor.scattered.to(buffer.device), states)
-        return buffer.narrow(2, 0, cursor.end)
+        return self._write(self._index, LayerKV(key_states, value_states))
 
     def get_seq_length(self) -> int:
-        return self._cursor.claimed_length or self._cursor.start
+        return self._length
 
 
 class BufferCache(Cache):
-    """Lets the stock model write into a preallocated buffer, at any positions, and attend to it in place."""
+    """A cache for one pass, through which the stock model writes into our buffers. It claims `length` tokens."""
 
-    def __init__(self, buffer: KV, claimed_length: int | None = None) -> None:
-        self._cursor = _Cursor(claimed_length=claimed_length)
-        super().__init__(layers=[_BufferLayer(*layer, self._cursor) for layer in enumerate(buffer.layers)])
-
-    def move_to(self, buffer: KV) -> None:
-        self.layers = [_BufferLayer(*layer, self._cursor) for layer in enumerate(buffer.layers)]
-
-    def aim(self, start: int, end: int, scattered: Tensor | None) -> None:
-        """The next pass writes [start, end), or only the `scattered` positions in it, and sees [0, end)."""
-        self._cursor.start, self._cursor.end, self._cursor.scattered = start, end, scattered
-
-    def prepare(self, prepare: Callable[[int], None] | None) -> None:
-        """From now on, call `prepare` with each layer before that is written or read."""
-        self._cursor.prepare = prepare
-
-    def tell(self, written: Callable[[int], None]) -> None:
-        """From now on, call `written` with each layer that has its KV. It may raise to end the pass."""
-        self._cursor.written = written
+    def __init__(self, layout: KVLayout, write: Write, length: int) -> None:
+        super().__init__(layers=[_BufferLayer(index, write, length) for index in range(len(layout.layers))])
 
 
-@dataclass(frozen=True, eq=False)
-class Snapshot:
+def write_rows(buffer: LayerKV, new: LayerKV, where: int | Tensor) -> None:
+    """Write one layer's `new` KV from a position on, or at the scattered positions of a tensor."""
+    for target, states in zip(buffer, new, strict=True):
+        if isinstance(where, int):
+            target.narrow(2, where, states.shape[2]).copy_(states)
+        else:
+            target.index_copy_(2, where.to(target.device), states)
+
+
+def copy_cache(cache: Any) -> Snapshot:
     """A copy of a cache of any kind."""
-
-    _cache: Any
-    nbytes: int
-    devices: frozenset[torch.device]
-
-    @classmethod
-    def of(cls, cache: Any) -> "Snapshot":
-        copies: dict[int, Any] = {}
-        copied = copy.deepcopy(cache, copies)
-        tensors = [each for each in copies.values() if isinstance(each, Tensor)]
-        nbytes = sum(tensor.untyped_storage().nbytes() + 1024 for tensor in tensors)
-        return cls(copied, nbytes, frozenset(tensor.device for tensor in tensors))
-
-    def restore(self) -> Any:
-        return copy.deepcopy(self._cache)
+    copies: dict[int, Any] = {}
+    copied = copy.deepcopy(cache, copies)
+    tensors = [each for each in copies.values() if isinstance(each, Tensor)]
+    nbytes = sum(tensor.untyped_storage().nbytes() + 1024 for tensor in tensors)
+    return Snapshot(copied, nbytes, frozenset(tensor.device for tensor in tensors))
 
 
 def to_dynamic_cache(layers: Iterable[LayerKV]) -> DynamicCache:

@@ -23,15 +23,15 @@ def is_stock(modules: list[nn.Module]) -> bool:
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """Cheap enough for every call. Two differ if a module, an attribute or one of the watched weights has changed."""
+class ModelState:
+    """A mark of a model, cheap to take. Two differ if a module, an attribute or a watched weight has changed."""
 
     identities: list[int]
     weights: list[tuple[int, int, list[int]]]
     held: list[object] = field(compare=False)  # so that no id or address is used again
 
     @classmethod
-    def of(cls, modules: list[nn.Module], watched: Iterable[Tensor]) -> "Snapshot":
+    def of(cls, modules: list[nn.Module], watched: Iterable[Tensor]) -> "ModelState":
         weights = [weight.detach() for weight in watched]
         parts = (part for module in modules for part in (vars(module), module._parameters, module._buffers))
         held = [*modules, *(each for part in parts for each in part.values())]

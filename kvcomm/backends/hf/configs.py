@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+from kvcomm.backends.base import GenerationDefaults
 from kvcomm.errors import ModelError
 
 _NO_STATED_LIMIT = 1 << 20
@@ -12,6 +13,12 @@ _NO_STATED_LIMIT = 1 << 20
 def context_length(config: Any) -> int:
     """The most tokens that kvcomm gives this model at once."""
     return int(getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or _NO_STATED_LIMIT)
+
+
+def generation_defaults(model: Any) -> GenerationDefaults:
+    ends, penalty = model.generation_config.eos_token_id, model.generation_config.repetition_penalty
+    listed = ends if isinstance(ends, list | tuple) else [] if ends is None else [ends]
+    return GenerationDefaults(frozenset(listed), float(penalty or 1))
 
 
 def rope_switch(config: Any) -> int | None:

@@ -9,8 +9,8 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor
 
 from kvcomm.backends.hf.adapters import adapter_parameters
-from kvcomm.backends.hf.weights import is_offloaded, tensor_digest, weights
-from kvcomm.cache.layout import KVLayout
+from kvcomm.backends.hf.weights import is_offloaded, weights
+from kvcomm.cache.layout import KVLayout, tensor_digest
 
 # Settings that change what the same weights compute. A list, because releases of transformers add and rename others.
 _SETTINGS = (

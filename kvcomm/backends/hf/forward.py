@@ -1,119 +1,164 @@
-"""One pass of the stock model: in our buffer, or on a cache of the model's own."""
+"""One pass of the stock model, over a ragged batch or over one item."""
 
 import inspect
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.backends.hf.attention import PartialAttention
-from kvcomm.backends.hf.batch import Rows, Unbatchable
-from kvcomm.backends.hf.caches import BufferCache
-from kvcomm.backends.hf.capture import AttentionCapture
+from kvcomm.backends.base import BatchItem, Interrupted
+from kvcomm.backends.hf.attention import Attend, causal_mask, own_attention
+from kvcomm.backends.hf.caches import BufferCache, write_rows
 from kvcomm.backends.hf.compat import cache_argument
-from kvcomm.backends.hf.compiled import CompiledStep
+from kvcomm.backends.hf.graphs import Graphs
+from kvcomm.backends.hf.ragged import RaggedBatch
 from kvcomm.cache.devices import send
-from kvcomm.cache.layout import KV, KVLayout
+from kvcomm.cache.layout import KV, KVLayout, LayerKV
 from kvcomm.prompt.tokens import Tokens
 
 
+class _Done(Exception):
+    """Ends a pass whose later layers nobody needs."""
+
+
 def input_device(model: Any) -> torch.device:
-    """Offloaded weights are on no device, and accelerate's hooks take the input to wherever they are loaded."""
+    """Where a model takes its input. Offloaded weights are on no device, and hooks take the input to them."""
     return torch.device("cpu" if model.device.type == "meta" else model.device)
 
 
 class Forward:
-    """A pass returns the logits after its last `keep` tokens, [keep, vocabulary], in fp32."""
+    """Calls one model. Each method returns the logits that were asked for, [rows, vocabulary], in fp32."""
 
-    def __init__(self, model: Any, layout: KVLayout) -> None:
-        self.attention = PartialAttention(model, layout)
-        # The probe has shown that a model whose KV moves goes by `position_ids`, and not by its cache's one length.
-        self.batches = layout.movable and self.attention.readable
-        self.compiled: CompiledStep | None = None
-        self._host_fp32 = all(
-            layer.keys.device.type == "cpu" and layer.keys.dtype == torch.float32 for layer in layout.layers
-        )
-        self._model, self._layout = model, layout
+    def __init__(self, model: Any, layout: KVLayout, ragged: bool = False) -> None:
+        self.model, self.layout, self.ragged, self.device = model, layout, ragged, input_device(model)
+        self.graphs: Graphs | None = None
+        self.takes_attention = bool(getattr(model, "_supports_attention_backend", False))  # a function of ours
+        self._config = model.config.get_text_config(decoder=True)
         self._cache_argument = cache_argument(model)
         parameters = inspect.signature(model.forward).parameters
         self._accepted = set(parameters)
         if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):  # as a wrapper's may
             self._accepted.add("position_ids")
-        self.device = input_device(model)
 
-    @property
-    def batches_one(self) -> bool:
-        """A lone step gains from a batch's attention too. In half precision, stock's kernels keep stock's ties."""
-        return self._host_fp32 or self.compiled is not None
+    def __call__(self, items: Sequence[BatchItem], interrupt: Callable[[], bool] = bool) -> list[Tensor]:
+        """There may be several `items` only if it is `ragged`."""
+        first = items[0]
+        if not self.layout.layers:
+            cache = first.kv.own_cache if first.positions[0] else None
+            logits, first.kv.own_cache = self.on_cache(cache, first.tokens, first.positions, first.logits)
+            return [logits]
+        if self.graphs and len(items) == 1 and (replayed := self.graphs.run(first, self.fixed)) is not None:
+            return [replayed]
+        last_layer = first.last_layer
+        if last_layer is None and not any(item.logits for item in items):
+            last_layer = len(self.layout.layers) - 1
+
+        def after_write(layer: int) -> None:
+            if layer == last_layer and not (first.capture and self.takes_attention):
+                raise _Done
+            if interrupt():
+                raise Interrupted
+
+        with suppress(_Done):
+            return (
+                self.together(items, after_write)
+                if self.ragged and not first.capture
+                else [self.alone(first, after_write)]
+            )
+        return [torch.empty(0, 0)] * len(items)
 
     @torch.inference_mode()
-    def in_buffer(
-        self,
-        cache: BufferCache,
-        tokens: Tokens,
-        positions: Tokens,
-        keep: int = 1,
-        watch: AttentionCapture | None = None,
-    ) -> Tensor:
-        """Compute `tokens` at the ascending `positions`. Each sees all that the buffer holds before it."""
-        start, end = int(positions[0]), int(positions[-1]) + 1
-        position_ids = self._row(positions)
-        scattered = len(positions) < end - start
-        cache.aim(start, end, position_ids[0] if scattered else None)
-        forward = partial(self._logits, cache, self._row(tokens), position_ids, keep)
-        if watch or scattered or (start > 0 and len(positions) > 1 and self.attention.tiled):
-            return self.attention.run(forward, positions, position_ids, watch)[0]
-        return forward()[0]  # a whole prompt and a single token need no mask
+    def together(self, items: Sequence[BatchItem], after_write: Callable[[int], object]) -> list[Tensor]:
+        """The ragged pass: all rows go through the model as one sequence, and only attention tells them apart."""
+        batch = RaggedBatch(self.layout, items, self.device, after_write)
+        with own_attention(self._config):
+            arguments = {"attention_mask": batch.placeholder, "kvcomm_attend": batch.attend}
+            logits, _ = self._call(
+                BufferCache(self.layout, batch.write, batch.longest), batch.inputs, batch.wanted, arguments
+            )
+        batch.check_attended()
+        return list(logits.split([item.logits for item in items]))
+
+    @torch.inference_mode()
+    def alone(self, item: BatchItem, after_write: Callable[[int], object], claimed_length: int = 0) -> Tensor:
+        """The fallback: one item, with the model's own attention over the whole buffer, and a mask if it needs one."""
+        start, end = int(item.positions[0]), int(item.positions[-1]) + 1
+        inputs, scattered = self._inputs(item.tokens, item.positions), len(item) < end - start
+
+        def write(layer: int, new: LayerKV) -> LayerKV:
+            write_rows(item.kv.buffer.layers[layer], new, inputs[1] if scattered else start)
+            after_write(layer)
+            return item.kv.buffer.read(layer, 0, end)
+
+        cache = BufferCache(self.layout, write, claimed_length or start)
+        if scattered or item.capture:
+            return self._masked(cache, inputs, item.logits, end, _capturing(item) if item.capture else None)
+        return self._call(cache, inputs, item.logits, {})[0]
 
     def fixed(self, buffer: KV, inputs: Tensor, keys: int) -> Tensor:
-        """The same over the first `keys`, for tokens above positions, [2, queries], that the host doesn't read."""
-        cache, (input_ids, position_ids) = BufferCache(buffer), inputs[:, None]
-        cache.aim(0, keys, position_ids[0])
-        forward = partial(self._logits, cache, input_ids, position_ids, 1)
-        return self.attention.run_masked(forward, np.full(inputs.shape[1], keys - 1), position_ids)[0]
+        """The same over the first `keys`, for tokens above positions, [2, rows], that the host doesn't read."""
 
-    @torch.inference_mode()
-    def in_buffers(self, buffers: list[KV], tokens: list[int], positions: list[int]) -> Tensor:
-        """Compute one token in each buffer. Returns logits, [buffers, vocabulary]."""
-        rows = Rows(self._layout, buffers, positions)
-        input_ids, position_ids = send(torch.tensor([tokens, positions]), self.device)[:, :, None]
-        try:
-            with self.attention.for_rows(rows, self.device) as arguments:
-                if self.compiled and len(buffers) == 1:
-                    logits = self.compiled(rows, input_ids, position_ids, arguments["attention_mask"])[:, 0]
-                else:
-                    logits = self._logits(rows.cache(), input_ids, position_ids, 1, **arguments)[:, 0]
-            if len(rows.attended) < len(self._layout.layers):
-                raise Unbatchable
-        except Unbatchable:
-            self.batches = False
-            raise
-        return logits
+        def write(layer: int, new: LayerKV) -> LayerKV:
+            write_rows(buffer.layers[layer], new, inputs[1])
+            return buffer.read(layer, 0, keys)
+
+        return self._masked(BufferCache(self.layout, write, 0), inputs, 1, keys, None)
 
     @torch.no_grad()
     def on_cache(self, cache: Any, tokens: Tokens, positions: Tokens, keep: int = 1) -> tuple[Tensor, Any]:
         """Append to a cache of transformers, or to a new one if it is None. Returns the logits and the cache."""
-        logits, output = self._call(cache, self._row(tokens), self._row(positions), keep)
-        return logits[0], output.get(self._cache_argument)
+        logits, output = self._call(cache, self._inputs(tokens, positions), keep, {})
+        return logits, output.get(self._cache_argument)
 
-    def _logits(self, *inputs: Any, **arguments: Any) -> Tensor:
-        return self._call(*inputs, **arguments)[0]
+    def _masked(self, cache: BufferCache, inputs: Tensor, keep: int, keys: int, attend: Attend | None) -> Tensor:
+        windows = [layer.window if layer.window and layer.window < keys else None for layer in self.layout.layers]
+        dtype = self.layout.layers[0].keys.dtype
+        masks = {window: causal_mask(inputs[1], range(keys), window, dtype) for window in set(windows)}
+        by_kind = zip(getattr(self._config, "layer_types", None) or (), map(masks.get, windows), strict=False)
+        arguments: dict[str, Any] = {"attention_mask": masks[windows[0]] if len(masks) == 1 else dict(by_kind)}
+        if attend and self.takes_attention:
+            arguments["kvcomm_attend"] = attend
+        with own_attention(self._config) if self.takes_attention else nullcontext():  # flash attention takes no mask
+            return self._call(cache, inputs, keep, arguments)[0]
 
-    def _call(
-        self, cache: Any, input_ids: Tensor, position_ids: Tensor, keep: int, **arguments: Any
-    ) -> tuple[Tensor, Any]:
-        optional = {"position_ids": position_ids, "logits_to_keep": keep}
-        output = self._model(
-            input_ids=input_ids,
+    def _call(self, cache: Any, inputs: Tensor, keep: int | Tensor, arguments: dict[str, Any]) -> tuple[Tensor, Any]:
+        """`keep` is a number of last rows, or the indexes of rows."""
+        optional = {"position_ids": inputs[1:], "logits_to_keep": keep if isinstance(keep, Tensor) else max(keep, 1)}
+        accepted = {name: value for name, value in optional.items() if name in self._accepted}
+        output = self.model(
+            input_ids=inputs[:1],
             use_cache=True,
             return_dict=True,
             **{self._cache_argument: cache},
-            **{name: value for name, value in optional.items() if name in self._accepted},
+            **accepted,
             **arguments,
         )
-        return output.logits[:, -keep:].float(), output
+        logits = output.logits[0]
+        if not isinstance(keep, Tensor):
+            logits = logits[max(0, len(logits) - keep) :]
+        elif "logits_to_keep" not in accepted:
+            logits = logits[keep.to(logits.device)]
+        return logits.float(), output
 
-    def _row(self, values: Tokens) -> Tensor:
-        return send(torch.tensor(values), self.device)[None]
+    def _inputs(self, tokens: Tokens, positions: Tokens) -> Tensor:
+        return send(torch.from_numpy(np.stack([tokens, positions])), self.device)
+
+
+def _capturing(item: BatchItem) -> Attend:
+    """A probe only ranks tokens, so it does without what some families add to attention."""
+    layers = count()  # a model that loops has more layers of KV than modules
+
+    def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        assert item.capture
+        output = item.capture.attend(
+            layer := next(layers), item.positions, query, key, value, mask, options.get("scaling")
+        )
+        if layer == item.last_layer:
+            raise _Done
+        return output
+
+    return attend

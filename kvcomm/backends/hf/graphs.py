@@ -1,6 +1,6 @@
 """Short passes as CUDA graphs. Launching a pass's kernels one by one takes longer than a GPU takes to run them.
 
-A graph replays fixed shapes at fixed addresses. So it runs in the engine's spare buffer, with its queries padded by
+A graph replays fixed shapes at fixed addresses. So it runs in the pool's kept buffer, with its queries padded by
 repeats of the last, and over a round number of keys, of which the mask hides those that aren't written yet.
 """
 
@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvcomm.backends.hf.forward import Forward
+from kvcomm.backends.base import BatchItem
 from kvcomm.cache.devices import send
 from kvcomm.cache.layout import KV
-from kvcomm.cache.pool import ROOM_STEP, Allocation
+from kvcomm.cache.pool import CAPACITY_STEP
 from kvcomm.errors import first_line
-from kvcomm.prompt.tokens import Tokens
 
 _QUERIES = (1, 16, 32, 64, 96, 128, 192, 256)  # longer passes keep a GPU busy by themselves
 _ATEN = torch.ops.aten
@@ -47,7 +46,7 @@ class _NoHostReads(TorchDispatchMode):
 
 
 class CudaCapture:
-    """Its graphs share their scratch memory, so the result of one is copied before another runs."""
+    """Captures CUDA graphs. They share scratch memory, so the result of one is copied before another runs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -71,26 +70,32 @@ class CudaCapture:
         return replay
 
 
-class Graphs:
-    """Those of one variant. Each is captured when it is first needed, and lasts as long as its buffer."""
+def capture_for(device: torch.device) -> Capture | None:
+    """None on a device that has no graphs."""
+    return CudaCapture(device) if device.type == "cuda" else None
 
-    def __init__(self, forward: Forward, capture: Capture) -> None:
-        self._forward, self._capture = forward, capture
+
+class Graphs:
+    """The graphs of one variant. Each is captured when it is first needed, and lasts as long as its buffer."""
+
+    def __init__(self, device: torch.device, capture: Capture) -> None:
+        self._device, self._capture = device, capture
         self._passes: WeakKeyDictionary[KV, dict[tuple[int, int], tuple[Tensor, Replay]]] = WeakKeyDictionary()
         self._works = True
 
     @torch.inference_mode()
-    def run(self, loan: Allocation, tokens: Tokens, positions: Tokens) -> Tensor | None:
-        """As `Forward.in_buffer`, or None if no graph suits. All that the buffer holds must be numbers."""
+    def run(self, item: BatchItem, fixed_pass: Callable[[KV, Tensor, int], Tensor]) -> Tensor | None:
+        """The item's logits, or None if no graph suits it. All that its buffer holds must be numbers."""
+        kv, tokens, positions = item.kv, item.tokens, item.positions
         queries = next((count for count in _QUERIES if count >= len(tokens)), None)
-        if queries is None or not self._works:
+        if queries is None or not (self._works and kv.lease and item.logits == 1):
             return None
-        keys = min(loan.room, (int(positions[-1]) // ROOM_STEP + 1) * ROOM_STEP)
+        keys = min(kv.capacity, (int(positions[-1]) // CAPACITY_STEP + 1) * CAPACITY_STEP)
         padded = np.pad(np.stack([tokens, positions]), ((0, 0), (0, queries - len(tokens))), mode="edge")
-        inputs, passes = send(torch.from_numpy(padded), self._forward.device), self._passes.setdefault(loan.buffer, {})
+        inputs, passes = send(torch.from_numpy(padded), self._device), self._passes.setdefault(kv.buffer, {})
         if (queries, keys) not in passes:
             try:
-                run = partial(self._forward.fixed, loan.buffer, inputs, keys)
+                run = partial(fixed_pass, kv.buffer, inputs, keys)
                 with torch.inference_mode(False), torch.no_grad(), _NoHostReads():  # type: ignore[no-untyped-call]
                     run()  # first, because a capture that fails half-way leaves the process's CUDA state broken
                 passes[queries, keys] = inputs, self._capture(run)

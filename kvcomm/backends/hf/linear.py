@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from kvcomm.backends.hf.changes import Snapshot, is_stock
+from kvcomm.backends.hf.changes import ModelState, is_stock
 from kvcomm.backends.hf.views import view
 from kvcomm.steps import step
 
@@ -72,11 +72,11 @@ def with_host_linears(model: Any, packed_bytes: int) -> Any:
     return viewed
 
 
-def state_of(model: Any) -> Snapshot | None:
+def state_of(model: Any) -> ModelState | None:
     """It changes when such a view would no longer compute what `model` does."""
     if not (modules := _suited_modules(model)):
         return None
-    return Snapshot.of(modules, (each.weight for each in modules if _gains(each) and _can_pack(each)))
+    return ModelState.of(modules, (each.weight for each in modules if _gains(each) and _can_pack(each)))
 
 
 def _suited_modules(model: Any) -> list[nn.Module]:

@@ -1,6 +1,6 @@
 """Finding what can be done with a model's KV by running it, so that nothing is assumed from its name."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,13 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from kvcomm.backends.hf.caches import BufferCache, Snapshot
+from kvcomm.backends.base import BatchItem, ModelCapabilities, Variant
+from kvcomm.backends.hf.caches import copy_cache
 from kvcomm.backends.hf.compat import cache_layers
 from kvcomm.backends.hf.forward import Forward
 from kvcomm.backends.hf.rotations import fit_layout, relative_error
-from kvcomm.cache.layout import KVLayout, LayerKV, free_memory
+from kvcomm.cache.layout import KV, KVLayout, LayerKV, free_memory
+from kvcomm.cache.pool import Allocation
 from kvcomm.errors import ModelError, first_line
 from kvcomm.prompt.tokens import Tokens
 
@@ -25,17 +27,6 @@ _SCATTERED = np.array([2, 5, 6, 9, 12, _TOKENS - 1])
 _FP32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.2
 _LONGEST_WINDOW = 8192  # that is checked; it takes a buffer of that many tokens
 _NO_LAYERS = KVLayout((), movable=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelCapabilities:
-    layout: KVLayout  # without layers, if the model needs a cache of its own
-    obstacle: str | None  # why its KV can't be moved
-    resumes: bool = True  # whether a cache can go on with several tokens at once, so that a prefix can be reused
-    bytes_per_token: int
-    devices: frozenset[torch.device]
-    key_error: float | None = None  # of moved KV, if it can be moved
-    logit_error: float  # the worst, of the kinds of pass that will be used
 
 
 def probe(model: Any, length: int) -> ModelCapabilities:
@@ -79,16 +70,25 @@ class _Trial:
 
         errors: list[float] = []
 
-        def holds(at: slice | Tokens, claimed_length: int | None = None) -> bool:
-            """Recompute some tokens, in a buffer that has the true KV of the others."""
+        def recomputing(at: slice | Tokens) -> BatchItem:
+            """Some tokens, in a buffer that has the true KV of the others."""
             buffer = layout.allocate(_TOKENS)
             for layer, true in zip(buffer.layers, near, strict=True):
                 for target, source in zip(layer, true, strict=True):
                     target.copy_(source)[:, :, at] = 0
-            found = forward.in_buffer(
-                BufferCache(buffer, claimed_length), self._tokens[at], self._positions[at], _TOKENS
-            )
-            errors.append(_logit_error(found, logits[at]))
+            return _item(layout, buffer, self._tokens[at], self._positions[at])
+
+        def holds(at: slice | Tokens, claimed_length: int = 0) -> bool:
+            errors.append(_logit_error(forward.alone(recomputing(at), _go_on, claimed_length), logits[at]))
+            return errors[-1] <= tolerance
+
+        def is_ragged() -> bool:
+            parts: list[slice | Tokens] = [_SCATTERED, self._steps[0], slice(_STORED, None), slice(_STORED)]
+            try:
+                found = forward.together(list(map(recomputing, parts)), _go_on)
+            except Exception:
+                return False
+            errors.append(_logit_error(torch.cat(found), torch.cat([logits[at] for at in parts])))
             return errors[-1] <= tolerance
 
         def obstacle() -> str | None:
@@ -105,12 +105,14 @@ class _Trial:
         # One step is enough, but rounding may send any one token to another expert.
         if not any(map(holds, self._steps)) or ((reason := obstacle()) and not holds(slice(_STORED, None))):
             raise _Unsuited("its keys and values aren't all that it keeps of earlier tokens")
+        forward.ragged = not reason and forward.takes_attention and is_ragged()
         if self._window_error(forward, layout, near, self._positions if reason else _SCATTERED) > tolerance:
             self._may_resume = False  # its results then depend on where a prompt is split
             raise _Unsuited("its attention doesn't keep to the windows in its config")
         return ModelCapabilities(
             layout=replace(layout, movable=not reason),
             obstacle=reason,
+            ragged=forward.ragged,
             bytes_per_token=layout.bytes_per_token,
             devices=frozenset(layout.devices),
             key_error=None if reason else key_error,
@@ -122,9 +124,9 @@ class _Trial:
         split = _TOKENS - _STEPS
         if (cache := self._append(None, slice(split))[1]) is None:
             raise _Unsuited("returns no cache, so it isn't a causal language model that kvcomm can run")
-        early = Snapshot.of(cache)
+        early = copy_cache(cache)
         logits, cache = self._append(None, slice(None))  # this also upsets any state that is kept outside the cache
-        late, cache, steps = Snapshot.of(cache), early.restore(), []
+        late, cache, steps = copy_cache(cache), copy_cache(early.cache).cache, []
         for step in self._steps:
             found, cache = self._append(cache, step)
             steps.append(found)
@@ -132,7 +134,7 @@ class _Trial:
         if rounding > _HALF_TOLERANCE:
             raise _Unsuited("gives other logits with its cache than without, so kvcomm can't run it as a causal model")
         try:
-            resumed = _logit_error(self._append(early.restore(), slice(split, None))[0], logits[split:])
+            resumed = _logit_error(self._append(copy_cache(early.cache).cache, slice(split, None))[0], logits[split:])
         except Exception:
             resumed = torch.inf
         resumes = self._may_resume and resumed <= min(max(4 * rounding, 1e-5), self._tolerance())
@@ -156,9 +158,12 @@ class _Trial:
             for target, source in zip(layer, true, strict=True):
                 target.copy_(source[:, :, np.arange(length + _TOKENS) % _TOKENS])
             layer.values[:, :, :_STORED] *= min(length / _STORED, 64)
-        cache, tokens = BufferCache(buffer), self._tokens[at[-_STEPS:]]
-        own = [forward.in_buffer(cache, *step) for step in zip(tokens[:, None], positions[:, None], strict=True)]
-        return _logit_error(forward.in_buffer(cache, tokens, positions, _TOKENS), torch.cat(own))
+        tokens = self._tokens[at[-_STEPS:]]
+        own = [
+            forward.alone(_item(layout, buffer, *step), _go_on)
+            for step in zip(tokens[:, None], positions[:, None], strict=True)
+        ]
+        return _logit_error(forward([_item(layout, buffer, tokens, positions)])[0], torch.cat(own))
 
     def _tolerance(self, *dtypes: torch.dtype) -> float:
         return _FP32_TOLERANCE if {self._model.dtype, *dtypes} <= {torch.float32, torch.float64} else _HALF_TOLERANCE
@@ -172,6 +177,14 @@ class _Trial:
 
     def _append(self, cache: Any, at: slice) -> tuple[Tensor, Any]:
         return self._plain.on_cache(cache, self._tokens[at], self._positions[at], _TOKENS)
+
+
+def _item(layout: KVLayout, buffer: KV, tokens: Tokens, positions: Tokens) -> BatchItem:
+    return BatchItem(Allocation(buffer, 0), Variant("", layout, 0, None, None), tokens, positions, len(positions))
+
+
+def _go_on(layer: int) -> None:
+    """A trial's pass never ends early."""
 
 
 def _windows(config: Any) -> list[int | None]:

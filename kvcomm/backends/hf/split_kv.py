@@ -1,4 +1,4 @@
-"""Causal attention for some of the positions on a CPU, without a mask of all queries by all keys.
+"""Split-KV attention: causal attention for some of the positions on a CPU, without a full mask.
 
 The keys are taken a stretch at a time, each with all the queries that come after its start. Only queries inside a
 stretch need a mask, and the stretches' results are merged by their softmax totals.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from kvcomm.prompt.tokens import Tokens
 
@@ -21,40 +22,38 @@ _FEW = 128  # queries after a stretch, up to which masking them too costs less t
 _attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
-class NeedsMask(Exception):
-    """The model reads its mask itself, or its attention is more than a softmax."""
-
-
-class _Stair(NamedTuple):
+class _Split(NamedTuple):
     rows: slice
     keys: slice
     mask: Tensor | None
 
 
+def attend_one(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    """Attention for one row. A KV head's query heads stand in for a run of queries, so that it is read only once."""
+    _, heads, _, size = query.shape
+    grouped = query.reshape(1, keys.shape[1], -1, size)
+    return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(1, 1, heads, -1)
+
+
 class SplitKVAttention:
-    """For one pass. The model is given `placeholder` as its mask."""
+    """Attention for the ascending `positions` of one sequence, in every layer of one pass."""
 
-    def __init__(self, positions: Tokens, dtype: torch.dtype) -> None:
+    def __init__(self, positions: Tokens) -> None:
         self._positions, self._start, self._end = positions, int(positions[0]), int(positions[-1]) + 1
-        self.placeholder = torch.zeros((), dtype=dtype).expand(1, 1, len(positions), self._end)
-        self.layers = 0  # that it has served
-        self._stairs: dict[int, list[_Stair]] = {}  # by the query heads of a KV head
+        self._splits: dict[int, list[_Split]] = {}  # by the query heads of a KV head
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-        """Returns [1, queries, heads, size]."""
-        _, heads, queries, size = query.shape
-        if mask is not self.placeholder or queries != len(self._positions) or value.shape[-1] != size:
-            raise NeedsMask
-        self.layers += 1
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """For a query of [1, heads, positions, size]. Returns [1, positions, heads, size]."""
+        _, heads, queries, _ = query.shape
         if self._start and queries == self._end - self._start:
             return self._after_prefix(query, key, value, scale)
         # A KV head's query heads are stacked as rows, so that its keys are read once for all of them.
         group = heads // key.shape[1]
         stacked = query.unflatten(1, (-1, group)).transpose(2, 3).flatten(2, 3)
-        if group not in self._stairs:
-            self._stairs[group] = list(self._plan(group))
+        if group not in self._splits:
+            self._splits[group] = list(self._plan(group, query.dtype))
         output, totals = torch.zeros(stacked.shape), torch.full(stacked.shape[:3], -torch.inf)
-        for rows, keys, hidden in self._stairs[group]:
+        for rows, keys, hidden in self._splits[group]:
             part = _attend(stacked[:, :, rows], key[:, :, keys], value[:, :, keys], attn_mask=hidden, scale=scale)
             _merge(output[:, :, rows], totals[:, :, rows], *part)
         return torch.unflatten(output, 2, (-1, group)).transpose(1, 2).flatten(2, 3).to(query.dtype).contiguous()
@@ -69,8 +68,8 @@ class SplitKVAttention:
         _merge(merged, totals, part.reshape(merged.shape), part_totals.reshape(totals.shape))
         return merged.transpose(1, 2).to(query.dtype).contiguous()
 
-    def _plan(self, group: int) -> Iterator[_Stair]:
-        positions, dtype = np.repeat(self._positions, group), self.placeholder.dtype
+    def _plan(self, group: int, dtype: torch.dtype) -> Iterator[_Split]:
+        positions = np.repeat(self._positions, group)
         head = max(1, self._start // _STRETCH) * _STRETCH  # as much as no query is inside of
         for start, end in pairwise([0, *range(head, self._end, _STRETCH), self._end]):
             first, after = np.searchsorted(positions, [start, end - 1]).tolist()
@@ -78,9 +77,9 @@ class SplitKVAttention:
                 after = len(positions) if len(positions) - after <= _FEW * group else after
                 hidden = torch.from_numpy(np.arange(start, end) > positions[first:after, None])
                 mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
-                yield _Stair(slice(first, after), slice(start, end), mask)
+                yield _Split(slice(first, after), slice(start, end), mask)
             if after < len(positions):
-                yield _Stair(slice(after, None), slice(start, end), None)
+                yield _Split(slice(after, None), slice(start, end), None)
 
 
 def _merge(output: Tensor, totals: Tensor, part: Tensor, part_totals: Tensor) -> None:

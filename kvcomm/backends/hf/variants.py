@@ -1,51 +1,36 @@
 """What a model computes depends on its adapters and, under LongRoPE, on the sequence's length."""
 
-import re
 import threading
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import replace
 from typing import Any
 
-from kvcomm.backends.hf.adapters import AdapterChoice, Adapters, unwrapped
+from kvcomm.backends.base import AdapterChoice, Variant
+from kvcomm.backends.hf import graphs
+from kvcomm.backends.hf.adapters import Adapters, unwrapped
 from kvcomm.backends.hf.configs import check_causal, context_length, rope_switch
-from kvcomm.backends.hf.forward import Forward
-from kvcomm.backends.hf.graphs import Graphs
-from kvcomm.backends.hf.linear import state_of
-from kvcomm.backends.hf.probe import ModelCapabilities, probe
-from kvcomm.backends.hf.tuning import Tuning
+from kvcomm.backends.hf.forward import Forward, input_device
+from kvcomm.backends.hf.linear import state_of, with_host_linears
+from kvcomm.backends.hf.probe import probe
 from kvcomm.backends.hf.views import long_view, view
 from kvcomm.backends.hf.weights import is_offloaded
 from kvcomm.cache.layout import KVLayout
 
 
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """One function from tokens to KV. No KV passes between variants with different tags."""
-
-    tag: str  # empty for the plain model
-    forward: Forward
-    layout: KVLayout
-    longest: int  # of its sequences
-    beyond: "Variant | None" = None  # for longer ones
-    graphs: Graphs | None = None
-
-
-def is_portable(tag: str) -> bool:
-    """False once adapters were unloaded, and perhaps merged first: no tag says what the weights are then."""
-    return not re.search(r"(^| )unloaded-\d+( long)?$", tag)
-
-
 class Variants:
-    """Those of one model. Safe for any thread."""
+    """The variants of one model, each made when it is first needed. Safe for any thread."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, use_graphs: bool = False) -> None:
         self.model = unwrapped(model)
         check_causal(self.model)
         self._length, self._switch = context_length(self.model.config), rope_switch(self.model.config)
-        self.findings: ModelCapabilities = probe(self._runnable(), self._switch or self._length)
-        self._long = probe(long_view(self.model, self._switch), self._length) if self._switch else self.findings
+        self.capabilities = probe(self._runnable(), self._switch or self._length)
+        self._long = probe(long_view(self.model, self._switch), self._length) if self._switch else self.capabilities
         if not self._long.layout.layers:  # a reply may cross the switch, and its sequence can't change its kind
-            self.findings = replace(self._long, resumes=self._long.resumes and self.findings.resumes)
-        self._lock, self._tuning = threading.Lock(), Tuning()
+            self.capabilities = replace(self._long, resumes=self._long.resumes and self.capabilities.resumes)
+        self._capture = self._graph_capture() if use_graphs else None
+        self.replays_graphs = self._capture is not None
+        self._lock, self._spare_bytes = threading.Lock(), 0
         self.forget()
 
     @property
@@ -59,9 +44,9 @@ class Variants:
             self._loaded: tuple[str, ...] = ()  # the adapters that the model had at the last call
             self._unloads = 0
 
-    def tune(self, tuning: Tuning) -> None:
-        """For the model without adapters. Its variant is made now, so that no call waits for that."""
-        self._tuning = tuning
+    def prepare(self, spare_bytes: int) -> None:
+        """Make the variant without adapters now, so that no call waits for that. Only it has packed weights."""
+        self._spare_bytes = spare_bytes
         self.forget()
         if not getattr(self.model, "peft_config", None):
             self.select()
@@ -77,25 +62,33 @@ class Variants:
             if key not in self._known or self._known[key][0] != signature:
                 tag, model = (chosen.tag(), chosen.view()) if chosen else ("", self._runnable())
                 tag = f"{tag} unloaded-{self._unloads}".lstrip() if self._unloads else tag
-                self._known[key] = signature, self._variant(tag, model, Tuning() if chosen else self._tuning)
+                self._known[key] = signature, self._variant(tag, model, adapted=bool(chosen))
             variant = self._known[key][1]
         return variant.beyond if variant.beyond and length > variant.longest else variant
 
-    def active_adapters(self) -> tuple[str, ...]:
-        chosen = Adapters.choose(self.model, None)
-        return chosen.names if chosen else ()
-
     def layout_for(self, length: int) -> KVLayout:
-        return (self._long if self._switch and length > self._switch else self.findings).layout
+        return (self._long if self._switch and length > self._switch else self.capabilities).layout
 
     def _runnable(self) -> Any:
         """A pass loads offloaded weights into their modules and drops them again, so two can't share modules."""
         return view(self.model) if is_offloaded(self.model) else self.model
 
-    def _variant(self, tag: str, model: Any, tuning: Tuning) -> Variant:
-        beyond, layout = None, self.findings.layout
+    def _graph_capture(self) -> graphs.Capture | None:
+        capture = graphs.capture_for(input_device(self.model))
+        if capture and not (
+            self.capabilities.ragged and len(self.capabilities.devices) == 1 and not is_offloaded(self.model)
+        ):
+            cause = "they need KV that can be moved, and all weights on one device"
+            warnings.warn(f"this model runs without CUDA graphs: {cause}", stacklevel=1)
+            return None
+        return capture
+
+    def _variant(self, tag: str, model: Any, adapted: bool) -> Variant:
+        beyond, found, long = None, self.capabilities, self._long
         if self._switch:
-            forward = Forward(long_view(model, self._switch), self._long.layout)
-            beyond = Variant(f"{tag} long".lstrip(), forward, self._long.layout, self._length)
-        forward, graphs = tuning.apply(model, layout)
-        return Variant(tag, forward, layout, self._switch or self._length, beyond, graphs)
+            forward = Forward(long_view(model, self._switch), long.layout, long.ragged)
+            beyond = Variant(f"{tag} long".lstrip(), long.layout, self._length, None, forward)
+        forward = Forward(with_host_linears(model, 0 if adapted else self._spare_bytes), found.layout, found.ragged)
+        if self._capture and not adapted:
+            forward.graphs = graphs.Graphs(forward.device, self._capture)
+        return Variant(tag, found.layout, self._switch or self._length, beyond, forward)

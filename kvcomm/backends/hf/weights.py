@@ -1,11 +1,9 @@
 """Reading a model's weights, wherever they are kept."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor
 
@@ -29,10 +27,3 @@ def weights(model: Any, wanted: Callable[[Tensor], bool]) -> Iterator[tuple[str,
     for prefix, module, names in chosen:
         with align_module_device(module, "cpu") if names and has_offloaded_params(module) else nullcontext():
             yield from ((f"{prefix}.{name}", module.get_parameter(name)) for name in names)
-
-
-def tensor_digest(tensor: Tensor) -> bytes:
-    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
-    if not tensor.is_meta:
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.digest()

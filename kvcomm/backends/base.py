@@ -1,0 +1,143 @@
+"""What the engine asks of whatever runs the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.pool import Allocation
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.capture import AttentionCapture
+
+AdapterChoice = str | Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCapabilities:
+    """What a model was found to be able to do, when it was loaded."""
+
+    layout: KVLayout  # without layers, if the model needs a cache of its own
+    obstacle: str | None  # why its KV can't be moved
+    ragged: bool = False  # whether several sequences can share a pass
+    resumes: bool = True  # whether a cache can go on with several tokens at once: after a prefix, or in chunks
+    bytes_per_token: int
+    devices: frozenset[torch.device]
+    key_error: float | None = None  # of moved KV, if it can be moved
+    logit_error: float  # the worst, of the kinds of pass that will be used
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One function from tokens to KV: the model under some adapters, and for some lengths."""
+
+    tag: str  # empty for the plain model; no KV passes between variants with different tags
+    layout: KVLayout
+    longest: int  # of its sequences
+    beyond: "Variant | None"  # for longer ones, in which every token's KV is another
+    model: Any = field(repr=False)  # the back end's own
+
+
+@dataclass(frozen=True, eq=False)
+class BatchItem:
+    """One sequence's rows in a pass: a decoding step, a chunk of a prefill, scattered tokens, a probe or an audit.
+
+    Each row's KV is written to `kv`, and each row sees all that `kv` then holds up to its position.
+    """
+
+    kv: Allocation
+    variant: Variant
+    tokens: Tokens
+    positions: Tokens  # ascending
+    logits: int = 1  # how many of the last rows' logits are wanted
+    last_layer: int | None = None  # for a probe: the pass goes no further
+    capture: AttentionCapture | None = None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def split(self, rows: int) -> tuple["BatchItem", "BatchItem"]:
+        """Its first `rows`, and the others."""
+        later = min(self.logits, len(self) - rows)
+        return (
+            replace(self, tokens=self.tokens[:rows], positions=self.positions[:rows], logits=self.logits - later),
+            replace(self, tokens=self.tokens[rows:], positions=self.positions[rows:], logits=later),
+        )
+
+
+class Interrupted(Exception):
+    """A pass was given up between two layers. Running its rows again repairs what it wrote."""
+
+
+class GenerationDefaults(NamedTuple):
+    """What a checkpoint says about decoding."""
+
+    end_tokens: frozenset[int]
+    repetition_penalty: float
+
+
+class Snapshot(NamedTuple):
+    """A copy of a model's own cache."""
+
+    cache: Any
+    nbytes: int
+    devices: frozenset[torch.device]
+
+
+class Backend(ABC):
+    """Runs batches of one model. `run`, `snapshot`, `restore` and `export` are for the engine's thread alone."""
+
+    name: str  # the hub id or folder, if it has one
+    architecture: str
+    capabilities: ModelCapabilities
+    context_length: int
+    replays_graphs: bool  # its passes are faster in a buffer that it has seen before, and read past their last token
+
+    @abstractmethod
+    def run(self, batch: Sequence[BatchItem], interrupt: Callable[[], bool]) -> list[Tensor | Exception]:
+        """For each item: its logits, [item.logits, vocabulary] in fp32, or its error, which harms no other item.
+
+        Once `interrupt()` holds, items may get `Interrupted`.
+        """
+
+    @abstractmethod
+    def variant(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
+        """That for a prompt of `length` tokens, under `adapter`, or else under the adapters that are active now."""
+
+    @abstractmethod
+    def active_adapters(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def layout_for(self, length: int) -> KVLayout:
+        """That of the variants for a prompt of `length` tokens, whatever their adapters."""
+
+    @abstractmethod
+    def generation_defaults(self) -> GenerationDefaults: ...
+
+    @abstractmethod
+    def snapshot(self, kv: Allocation) -> Snapshot: ...
+
+    @abstractmethod
+    def restore(self, kv: Allocation, snapshot: Snapshot) -> None: ...
+
+    @abstractmethod
+    def export(self, kv: Allocation, length: int) -> Any:
+        """A cache of the first `length` tokens that the stock model accepts, and that is the caller's."""
+
+    @abstractmethod
+    def fingerprints(self, version: int | None = None) -> Iterable[str]:
+        """Hashes of the weights, as state files of that format version may have them. The first is the usual one."""
+
+    @abstractmethod
+    def model_id(self, fingerprint: str) -> str:
+        """For a store's keys: a hash of the `fingerprint` and of the settings that change KV."""
+
+    @abstractmethod
+    def prepare(self, spare_bytes: int) -> None:
+        """Take the model as it is now. It may use `spare_bytes` for a faster copy of the weights."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,126 @@
+"""The one memory budget of an engine, and the order in which things leave it."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Set
+from dataclasses import dataclass
+from itertools import islice
+from typing import Protocol
+
+from kvcomm.cache.pool import KVPool
+from kvcomm.cache.segment import Segment
+
+REQUEST_BYTES = 1024  # what an open request is charged, with nothing staged
+
+
+class Evictable(Protocol):
+    """What keeps its own books, and chooses its own victims: the learned state."""
+
+    nbytes: int
+
+    def evict(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Charge:
+    """The bytes of one item."""
+
+    nbytes: int
+    on_remove: Callable[[], None]  # runs under the lock
+    holds: frozenset[Segment] = frozenset()  # that it keeps alive; it is charged for each that leaves before it
+    staged: bool = False  # it belongs to an open request
+    counts_as_dropped: bool = False  # if it is evicted
+
+
+class MemoryBudget:
+    """Counts the bytes of segments, staged updates, waiting audits, open requests, learned state and buffers.
+
+    The first four leave in order of last use, so abandoned requests leave too. Learned state cost dense passes, and a
+    team uses it in a cycle, which is the worst case for that order. So it leaves only while it holds over half.
+
+    `lock` guards all that is charged here, and `add`, `remove`, `touch` and `trim` expect it to be held.
+    It is never held across a pass, a copy or I/O.
+    """
+
+    def __init__(self, limit: int, pool: KVPool) -> None:
+        self.limit, self.pool, self.lock = limit, pool, threading.RLock()
+        self.charges: OrderedDict[Hashable, Charge] = OrderedDict()  # least recently used first
+        self.learned: Evictable | None = None
+        self.pinned: frozenset[Segment] = frozenset()  # at most half of the budget
+        self.evictions = self.dropped = 0
+        self._charged = 0
+        self._holders: set[Charge] = set()
+
+    @property
+    def nbytes(self) -> int:
+        """All but the pool's."""
+        return self._charged + self._learned_bytes
+
+    def room(self) -> int:
+        """The most that eviction can make room for."""
+        pinned = sum(segment.nbytes for segment in self.pinned)
+        return self.limit - min(self._learned_bytes, self.limit // 2) - pinned - REQUEST_BYTES
+
+    def admits(self, nbytes: int) -> bool:
+        """Whether there can be room for an item of this size. If not, it counts as dropped."""
+        if not (fits := nbytes <= self.room()):
+            self.count_fault()
+        return fits
+
+    def count_fault(self) -> None:
+        with self.lock:
+            self.dropped += 1
+
+    def add(self, item: Hashable, charge: Charge) -> None:
+        """It evicts nothing until `trim`."""
+        charge.nbytes += sum(segment.nbytes for segment in charge.holds if segment not in self.charges)
+        self.charges[item] = charge
+        self._charged += charge.nbytes
+        if charge.holds:
+            self._holders.add(charge)
+
+    def remove(self, item: Hashable) -> None:
+        if (charge := self.charges.pop(item, None)) is None:
+            return
+        self._charged -= charge.nbytes
+        self._holders.discard(charge)
+        if isinstance(item, Segment):
+            self.pinned = self.pinned - {item} if item in self.pinned else self.pinned
+            for holder in (each for each in self._holders if item in each.holds):
+                holder.nbytes += item.nbytes
+                self._charged += item.nbytes
+        charge.on_remove()
+
+    def touch(self, items: Iterable[Hashable]) -> None:
+        """Mark `items` as used, the last most recently."""
+        for item in items:
+            if item in self.charges:
+                self.charges.move_to_end(item)
+
+    def trim(self) -> None:
+        """Evict until all fits."""
+        while self.nbytes + self.pool.nbytes > self.limit:
+            oldest = next((item for item in self.charges if item not in self.pinned), None)
+            if self.learned and self.learned.nbytes > self.limit // 2:
+                self.evictions += 1
+                self.learned.evict()
+            elif self.pool.can_shrink and (oldest is None or self._outranks_pool(oldest)):
+                self.pool.shrink()
+            elif oldest is None:
+                return  # pins and learned state leave too little for the sequences that are running
+            else:
+                self.evictions += 1
+                self.dropped += self.charges[oldest].counts_as_dropped
+                self.remove(oldest)
+
+    @property
+    def _learned_bytes(self) -> int:
+        return self.learned.nbytes if self.learned else 0
+
+    def _outranks_pool(self, oldest: Hashable) -> bool:
+        """Whether that is a preloaded document, or pins and open requests alone leave the pool no room."""
+        if isinstance(oldest, Segment) and oldest.salience is not None:
+            return True
+        kept: Set[Hashable] = {*self.pinned, *islice(reversed(self.charges), 1)}
+        needed = sum(charge.nbytes for item, charge in self.charges.items() if charge.staged or item in kept)
+        return needed + self._learned_bytes + self.pool.nbytes > self.limit

@@ -1,0 +1,97 @@
+"""EngineCore: the one thread that runs an engine's loop."""
+
+import os
+import threading
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomm.backends.base import Backend
+from kvcomm.engine.scheduler import Scheduler
+from kvcomm.engine.sequence import Sequence
+from kvcomm.errors import Cancelled, InvalidRequest
+from kvcomm.openmp import disband_team
+
+
+class EngineCore:
+    """Schedules a batch, runs it, and hands out the results, for as long as there is work."""
+
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+        self._backend, self._scheduler, self._process = backend, scheduler, os.getpid()
+        self._stepped = threading.Condition()
+        self.stopped = False
+        self.thread = threading.Thread(target=self._loop, name="kvcomm-engine", daemon=True)
+        self.thread.start()
+
+    def _loop(self) -> None:
+        scheduler = self._scheduler
+        try:
+            with torch.no_grad():
+                while not self.stopped:
+                    scheduler.woken.clear()
+                    busy = self._step()
+                    with self._stepped:
+                        self._stepped.notify_all()
+                    if not busy:
+                        disband_team()
+                        scheduler.woken.wait(scheduler.idle_timeout())
+        finally:
+            with self._stepped:
+                self.stopped = True
+                scheduler.abort(lambda: Cancelled("the engine was closed during the call"))
+                self._stepped.notify_all()
+
+    def _step(self) -> bool:
+        """One turn of the loop. False if there was nothing to do."""
+        scheduler, resumed = self._scheduler, False
+        for job in scheduler.resumable():
+            job.resume()  # a new call is matched, planned and assembled here
+            resumed = True
+        if batch := scheduler.schedule():
+            started = perf_counter()
+            outcomes: Iterable[Tensor | BaseException]
+            try:
+                outcomes = self._backend.run(list(batch.values()), lambda: self.stopped or scheduler.preempts(batch))
+            except BaseException as error:  # such as a hook's SystemExit, which is for the callers to see
+                outcomes = [error] * len(batch)
+            each_row = (perf_counter() - started) / sum(map(len, batch.values()))
+            for (job, chunk), outcome in zip(batch.items(), outcomes, strict=True):
+                job.advance(chunk, outcome, each_row * len(chunk))  # a call samples its next token here
+        return scheduler.retire() or resumed or bool(batch)
+
+    def add(self, sequence: Sequence[Any]) -> None:
+        disband_team()
+        with self._stepped:
+            self.check_usable()
+            self._scheduler.add(sequence)
+
+    def check_usable(self) -> None:
+        if self.stopped:
+            raise InvalidRequest("the engine is closed")
+        if os.getpid() != self._process:
+            raise InvalidRequest("an engine's thread doesn't survive a fork; start processes with the spawn method")
+        if threading.current_thread() is self.thread:
+            raise InvalidRequest("a policy or hook can't call or wait for the engine that is running it")
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Wait until no call and no committed audit is left."""
+        disband_team()
+        with self._stepped:
+            if not self.stopped:
+                self.check_usable()
+            self._scheduler.drainers += 1
+            self._scheduler.woken.set()
+            try:
+                self._stepped.wait_for(lambda: self.stopped or self._scheduler.is_empty(), timeout)
+            finally:
+                self._scheduler.drainers -= 1
+
+    def stop(self) -> None:
+        """Cancel every call, and wait for the pass under way to reach its next layer."""
+        self.stopped = True
+        self._scheduler.woken.set()
+        if threading.current_thread() is not self.thread:
+            self.thread.join()

@@ -1,0 +1,151 @@
+"""Scheduler: which calls start, and whose rows go into each pass."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvcomm.backends.base import BatchItem, ModelCapabilities
+from kvcomm.cache.pool import KVPool
+from kvcomm.engine.audit import AuditQueue
+from kvcomm.engine.job import Job
+from kvcomm.engine.sequence import Sequence
+
+
+class _Limits(NamedTuple):
+    budget: int  # tokens a pass, beside those that are being decoded
+    cheap_rows: int  # that a pass takes for little more than reading the weights costs anyway
+
+
+_ON_CUDA, _ELSEWHERE = _Limits(2048, 128), _Limits(384, 8)
+_DOUBLE_COST_AT = 4096  # the position at which a token counts twice in the budget, because of its attention
+_OLDEST_SHARE = 1 / 4  # of the budget, which no shorter prefill takes from the oldest
+_PAUSE = 0.05  # seconds without a call, before audits begin: a team's next call comes sooner
+_PATIENCE = 4  # calls, after which an audit that they have passed by no longer waits for a pause
+
+
+class Scheduler:
+    """Gives out rows in this order: decoding, prefills from the shortest, and an audit.
+
+    `add` is for any thread, as are the methods that only read. All else is for the engine's own.
+    """
+
+    def __init__(self, capabilities: ModelCapabilities, pool: KVPool, audits: AuditQueue) -> None:
+        self._pool, self._audits, self._chunks = pool, audits, capabilities.resumes
+        self._limits = _ON_CUDA if any(device.type == "cuda" for device in capabilities.devices) else _ELSEWHERE
+        self.waiting: list[Sequence[Any]] = []  # both oldest first
+        self.running: list[Sequence[Any]] = []
+        self.retired: Future[None] = Future()  # it is done when the next call ends
+        self.woken = audits.woken = threading.Event()  # set when there may be new work
+        self.drainers = 0
+        self._last_call, self._passed_by = 0.0, 0
+
+    def add(self, sequence: Sequence[Any]) -> None:
+        woken = self.woken
+        sequence.future.add_done_callback(lambda _: woken.set())  # for a cancellation
+        self.waiting.append(sequence)
+        woken.set()
+
+    def resumable(self) -> Iterator[Job]:
+        """The jobs that can go on without a pass. Each must be resumed before the next is taken."""
+        for sequence in (*self.waiting, *self.running):
+            if sequence.future.cancelled():
+                sequence.end()
+        yield from (sequence for sequence in self.running if sequence.can_resume)
+        while admitted := self._next_admitted():
+            for other in self.running:
+                other.share_with(admitted)
+            self.running.append(admitted)
+            self.waiting.remove(admitted)
+            yield admitted
+        if self._audit_rows() and (audit := self._audits.current()) and audit.can_resume:
+            yield audit
+
+    def schedule(self) -> dict[Job, BatchItem]:
+        """The next pass's rows."""
+        wanted: dict[Job, BatchItem] = {each: each.rows for each in self.running if each.rows}
+        batch = {job: rows for job, rows in wanted.items() if len(rows) == 1}
+        prefills = [job for job in wanted if job not in batch]
+        budget = float(self._limits.budget)
+        reserved = _OLDEST_SHARE * budget  # until the oldest has had its turn
+        for job in sorted(prefills, key=lambda job: len(wanted[job])):
+            reserved *= job is not prefills[0]
+            chunk, cost = self._chunk(wanted[job], budget - reserved, least=job is prefills[0])
+            if chunk:
+                batch[job], budget = chunk, budget - cost
+        rows, audit = self._audit_rows(), self._audits.running
+        if rows and audit and audit.rows and (batch or not self.running):
+            batch[audit] = self._chunk(audit.rows, rows, least=True)[0]
+        return batch
+
+    def preempts(self, batch: Mapping[Job, BatchItem]) -> bool:
+        """Whether a pass should be given up: its calls were all cancelled, or it has none and one is waiting."""
+        calls = [job for job in batch if isinstance(job, Sequence)]
+        return all(call.future.cancelled() for call in calls) if calls else bool(self.waiting)
+
+    def retire(self) -> bool:
+        """Forget the jobs that have ended. Returns whether there were any."""
+        ended = [(queue, each) for queue in (self.waiting, self.running) for each in list(queue) if each.ended]
+        for queue, sequence in ended:
+            queue.remove(sequence)
+        if ended:
+            retired, self.retired, self._last_call = self.retired, Future(), perf_counter()
+            retired.set_result(None)
+        audited = self._audits.retire()
+        self._passed_by = min(self._passed_by, _PATIENCE) if audited else self._passed_by + len(ended)
+        self._passed_by *= bool(self._audits)
+        return audited or bool(ended)
+
+    def abort(self, error: Callable[[], Exception]) -> None:
+        for sequence in (*self.waiting, *self.running):
+            if not sequence.ended:
+                sequence.end(error())
+        self._audits.abort()
+        self.retire()
+
+    def is_empty(self) -> bool:
+        return not (self.waiting or self.running or self._audits)  # in the order in which work moves
+
+    def owes_first_token(self) -> bool:
+        return bool(self.waiting) or not all(sequence.ttft for sequence in list(self.running))
+
+    def idle_timeout(self) -> float | None:
+        """How long the loop may sleep unless it is woken."""
+        return max(0, self._pause_left()) if self._audits and not (self.waiting or self.running) else None
+
+    def _next_admitted(self) -> Sequence[Any] | None:
+        """A call starts when a pass has room for it, or if it is much shorter than the prefills under way.
+
+        Until then it isn't matched, so it finds what earlier calls store meanwhile.
+        """
+        running = [each for each in self.running if not each.ended]
+        ahead = [len(each.rows) for each in running if each.rows and len(each.rows) > 1]
+        for sequence in [each for each in list(self.waiting) if not each.ended]:
+            if running and not self._pool.fits(sequence.capacity):
+                return None  # and later ones wait behind it, or it might never fit
+            if sum(ahead) < self._limits.budget and not any(map(sequence.gains_from, running)):
+                return sequence
+            if ahead and 2 * sequence.estimated_rows <= min(ahead):
+                return sequence
+        return None
+
+    def _chunk(self, rows: BatchItem, budget: float, least: bool) -> tuple[BatchItem, float]:
+        """As many of `rows` as `budget` pays for, and their cost. With `least`, a few in any case."""
+        costs = np.cumsum(1 + rows.positions / _DOUBLE_COST_AT)
+        count = max(int(np.searchsorted(costs, budget, side="right")), self._limits.cheap_rows * least)
+        if count >= len(rows) or (count and not self._chunks):
+            return rows, costs[-1]
+        return rows.split(count)[0], costs[count - 1]
+
+    def _audit_rows(self) -> int:
+        """What an audit may take: whole passes in a pause, and beside calls a few rows once it is overdue."""
+        overdue = max(0, self._passed_by - _PATIENCE)
+        if self.waiting or self.running:
+            return min(overdue * self._limits.cheap_rows, self._limits.budget // 4)
+        return self._limits.budget if overdue or self._pause_left() <= 0 else 0
+
+    def _pause_left(self) -> float:
+        return 0 if self.drainers else max(self._last_call, self._audits.last_commit) + _PAUSE - perf_counter()

@@ -1,0 +1,211 @@
+"""Sequence: one call's life in the engine, from matching its prompt to staging its KV."""
+
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Generic
+
+import numpy as np
+from loguru import logger
+from torch import Tensor
+
+from kvcomm.backends.base import BatchItem, Snapshot
+from kvcomm.cache.index import Fetched, IndexEntry, Matches
+from kvcomm.cache.pool import Allocation
+from kvcomm.cache.transaction import Request
+from kvcomm.engine.job import Job, Steps, probe_rows
+from kvcomm.engine.params import RequestParams
+from kvcomm.engine.staging import Staging
+from kvcomm.engine.tasks import Result, Task, Timing
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.interface import Context, Plan
+from kvcomm.reuse.planner import PrefillPlan, plan_prefill
+from kvcomm.reuse.workspace import PrefillWorkspace
+from kvcomm.steps import note_first_token, step
+
+if TYPE_CHECKING:
+    from kvcomm.engine.engine import Engine
+
+_LEAST_GROWTH = 512  # tokens
+_WORTH_A_SNAPSHOT = 16  # tokens since the last
+
+
+class Sequence(Job, Generic[Result]):
+    """A call's tokens, KV and status. Any thread may wait on `future` or cancel it; all else is the engine's."""
+
+    kv: Allocation  # from its admission on
+    prefill: PrefillPlan
+
+    def __init__(self, engine: "Engine", params: RequestParams, task: Task[Result], request: Request) -> None:
+        super().__init__()
+        self.engine, self.params, self.task, self.request = engine, params, task, request
+        self.future: Future[Result] = Future()
+        self.variant, self.capacity = params.variant, task.capacity(len(params.prompt.tokens))
+        self.tokens = params.prompt.tokens.copy()  # the reply is written after the prompt
+        self.length = 0  # of the tokens that have their KV
+        self.ttft = 0.0
+        self.matches, self.plan = Matches((), ()), Plan()
+        self.snapshots: dict[int, Snapshot] = {}  # by length; a buffer needs none, because it can be cut anywhere
+        self.staged: list[IndexEntry] = []  # so far, if there is a store to write them to
+        self._shared = False
+
+    def steps(self) -> Steps[None]:
+        engine, params = self.engine, self.params
+        self.kv = engine.cache.allocate(self.capacity, params.received.buffer if params.received else None)
+        logits = yield from self._prefill()
+        yield from self.task.run(self, logits)
+        # From here on the call can't be cancelled, so a cancelled one has staged nothing.
+        if self.future.set_running_or_notify_cancel():
+            replied = perf_counter()
+            engine.cache.free(self.kv)  # first, so that what is staged can take its place in the budget
+            self._stage(self.task.stage)
+            if params.request is None:
+                engine.cache.transactions.finish(self.request, commit=True)
+            engine.count(self.prefill.report)
+            logger.debug("{}, first token after {:.3f} s", self.prefill.report, self.ttft)
+            timing = Timing(self.ttft, replied - params.started, perf_counter() - replied)
+            self.future.set_result(self.task.result(self, timing))
+
+    def _prefill(self) -> Steps[Tensor]:
+        """Fetch, match, plan and compute the prompt. Returns the next token's logits, [1, vocabulary]."""
+        engine, params, fetched = self.engine, self.params, Fetched()
+        if params.received:
+            self.prefill = PrefillPlan(np.array([len(self.tokens) - 1]), params.received.report)
+            return (yield from self._compute(self.prefill.computed))
+        if engine.storage and params.policy.reads_store:
+            with step("fetch"):
+                fetched = yield from self._wait_for(engine.storage.fetch(params, self.request, self.kv.capacity))
+        while engine.is_planning(params.policy):
+            yield from self._wait_for(engine.planning[id(params.policy)])
+        with step("match"):
+            self.matches = engine.cache.match(params.prompt, params.salt, self.request, fetched.entries)
+        if fetched.buffer and any(match.segment is fetched.entries[0].segment for match in self.matches.prefix):
+            engine.cache.reallocate(self.kv, fetched.buffer, self.kv.capacity)
+        logits = yield from self._serve(params.policy.plan)
+        if self.prefill.report.reused_tokens and logits.isnan().any():
+            logits = yield from self._serve_again()
+        for entry in fetched.entries:  # a prefix is staged after the reply, as if it had been computed
+            if any(match.segment is entry.segment for match in self.matches.others):
+                engine.cache.adopt(entry)
+        return logits
+
+    def _serve(self, make_plan: Callable[[Context], Plan]) -> Steps[Tensor]:
+        params, learned = self.params, self.engine.learned
+        workspace = PrefillWorkspace(
+            self.variant.layout, params.prompt, params.salt, self.matches, learned, self.kv.buffer
+        )
+        as_rows = partial(probe_rows, self.kv, self.variant, self.tokens)
+        with self.engine.plans_with(params.policy):
+            self.plan, self.prefill = yield from plan_prefill(workspace, params.policy, make_plan, as_rows)
+        if not self.variant.layout.layers:
+            return (yield from self._compute_on_own_cache(self.prefill.report.exact_tokens))
+        return (yield from self._compute(self.prefill.computed))
+
+    def _serve_again(self) -> Steps[Tensor]:
+        """Exactly, and in a new buffer: a NaN spreads even through masked attention."""
+        engine, capacity = self.engine, self.kv.capacity
+        faulty = {
+            match.segment for match in self.matches.others if any(each.match is match for each in self.plan.reuse)
+        }
+        engine.cache.budget.count_fault()
+        engine.cache.remove(faulty)
+        if engine.storage:
+            engine.storage.forget(faulty)
+        engine.cache.reallocate(self.kv, self.variant.layout.allocate(capacity), capacity)
+        self.matches = replace(self.matches, others=())
+        return (yield from self._serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers")))
+
+    def _compute(self, positions: Tokens, logits: int = 1) -> Steps[Tensor]:
+        found: Tensor = yield BatchItem(self.kv, self.variant, self.tokens[positions], positions, logits)
+        self.length = int(positions[-1]) + 1
+        return found
+
+    def _compute_on_own_cache(self, exact_tokens: int) -> Steps[Tensor]:
+        """Recurrent state can't be cut. So it is saved where later prompts are likely to part from this one."""
+        backend, parts, self.length = self.engine.backend, self.params.prompt.parts, exact_tokens
+        if exact_tokens:
+            backend.restore(self.kv, self.matches.prefix[0].segment.snapshot)
+        for edge in sorted((parts[0].end, parts[-1].start)) if backend.capabilities.resumes else ():
+            if self.length + _WORTH_A_SNAPSHOT <= edge < len(self.tokens):
+                yield from self._compute(np.arange(self.length, edge), logits=0)
+                self.snapshots[edge] = backend.snapshot(self.kv)
+        return (yield from self._compute(np.arange(self.length, len(self.tokens))))
+
+    def extend(self, tokens: Tokens | list[int], logits: int = 1) -> Steps[Tensor]:
+        """Append `tokens`. Returns the logits after the last few of them, [logits, vocabulary]."""
+        start, end = self.length, self.length + len(tokens)
+        if end > self.kv.capacity:
+            yield from self._grow(max(end, self.kv.capacity + max(_LEAST_GROWTH, self.kv.capacity // 4)))
+        if end > len(self.tokens):
+            self.tokens = np.pad(self.tokens, (0, self.kv.capacity - len(self.tokens)))
+        self.tokens[start:end] = tokens
+        if end > self.variant.longest and self.variant.beyond:
+            self.variant, start = self.variant.beyond, 0
+        elif len(tokens) > 1 and not self.engine.backend.capabilities.resumes:
+            start = 0
+        return (yield from self._compute(np.arange(start, end), logits))
+
+    def _grow(self, capacity: int) -> Steps[None]:
+        """While that doesn't fit, only the oldest call goes on. The others are preempted, and keep their KV."""
+        cache, scheduler = self.engine.cache, self.engine.scheduler
+        while not cache.budget.pool.fits(capacity - self.kv.capacity) and scheduler.running[0] is not self:
+            yield scheduler.retired
+        cache.reallocate(self.kv, self.variant.layout.copy(self.kv.buffer, 0, self.length, capacity), capacity)
+
+    def _wait_for(self, future: Future[Any]) -> Steps[Any]:
+        woken = self.engine.scheduler.woken
+        future.add_done_callback(lambda _: woken.set())
+        yield future
+        return future.result()
+
+    def first_token(self, logits: Tensor | None = None) -> None:
+        """Note its time. A call that chooses no token gives its `logits`, so that it waits for the device too."""
+        if not self.ttft:
+            if logits is not None:
+                int(logits.argmax())
+            note_first_token()
+            self.ttft = perf_counter() - self.params.started
+
+    @cached_property
+    def estimated_rows(self) -> int:
+        """What its prefill would compute at the least, by what is stored when this is first asked."""
+        params = self.params
+        if params.received or not params.policy.reads_store:
+            return 1 if params.received else len(self.tokens)
+        matches = self.engine.cache.match(params.prompt, params.salt, self.request)
+        return len(self.tokens) - matches.exact_tokens - sum(map(len, matches.others)) * params.policy.moves_kv
+
+    def gains_from(self, other: "Sequence[Any]") -> bool:
+        """Whether it could reuse `other`'s prompt as soon as that is computed, and it isn't yet."""
+        commits_at_once = other.params.request is None and not other.task.decodes
+        visible = other.request is self.request or commits_at_once
+        return visible and other.params.salt == self.params.salt and (commits_at_once or not other.ttft)
+
+    def share_with(self, other: "Sequence[Any]") -> None:
+        """`other` is about to start. If it is of the same request, let it reuse this prompt's exact KV."""
+        if other.request is self.request and self.ttft and not (self._shared or self.ended):
+            self._shared = True
+            self._stage(Staging.stage_exact_prompt)
+
+    def _stage(self, stage: Callable[[Staging], None]) -> None:
+        """A failure here, such as no memory for a copy, costs later calls time, and this one nothing."""
+        if self.variant is not self.params.variant:
+            return  # the reply outgrew the prompt's variant, so the KV is in another scope than the matches are
+        try:
+            stage(Staging(self))
+        except Exception:
+            self.engine.cache.budget.count_fault()
+            logger.exception("could not keep the KV of a call by {!r}", self.params.prompt.agent)
+
+    def _on_end(self, error: BaseException | None) -> None:
+        if kv := getattr(self, "kv", None):
+            self.engine.cache.free(kv)
+            kv.clear()
+        if error:
+            traceback.clear_frames(error.__traceback__)  # or whoever keeps the error would keep the pass's tensors
+            with suppress(InvalidStateError):  # it was cancelled meanwhile
+                self.future.set_exception(error)

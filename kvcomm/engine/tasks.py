@@ -1,0 +1,122 @@
+"""What a call does once its prompt is prefilled: decode a reply, say a given one, or return the logits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcomm.engine.job import Steps
+from kvcomm.engine.sampler import Sampler
+from kvcomm.outputs import FinishReason, Prefill, Reply
+from kvcomm.prompt.reply import ReplyText
+from kvcomm.prompt.tokens import Tokens
+from kvcomm.reuse.divergence import KL_TOKENS
+
+if TYPE_CHECKING:
+    from kvcomm.engine.sequence import Sequence
+    from kvcomm.engine.staging import Staging
+
+Result = TypeVar("Result")
+_REPLY_ROOM = 512  # tokens; a buffer grows for a longer reply, so a high limit costs nothing until it is used
+
+
+class Timing(NamedTuple):
+    """A call's times in seconds, as a `Reply` has them."""
+
+    ttft: float
+    elapsed: float
+    deferred: float
+
+
+class Task(ABC, Generic[Result]):
+    """The part in which the kinds of call differ. One object serves one call."""
+
+    decodes = False  # whether it goes on for many passes after its first token
+    reply: Tokens | list[int] | None = None  # None: it has none, so no later prompt continues it
+
+    def capacity(self, prompt_length: int) -> int:
+        """The tokens that its buffer starts with. An audit may go on where a short reply has ended."""
+        return prompt_length + KL_TOKENS
+
+    def run(self, sequence: "Sequence[Any]", logits: Tensor) -> Steps[None]:
+        """Go on from the `logits` after the prompt, [1, vocabulary]."""
+        sequence.first_token(logits)
+        yield from ()
+
+    def stage(self, staging: "Staging") -> None:
+        staging.stage_call()
+
+    @abstractmethod
+    def result(self, sequence: "Sequence[Any]", timing: Timing) -> Result: ...
+
+
+class Generate(Task[Reply]):
+    """Decodes a reply. `on_text` is called on the engine's thread after each token, with the text that became final."""
+
+    reply: list[int]
+
+    def __init__(self, sampler: Sampler, text: ReplyText) -> None:
+        self.sampler, self.text, self._limit, self.reply = sampler, text, int(sampler.params.max_new_tokens), []
+        self.decodes = self._limit > 1
+        self.on_text: Callable[[str], None] = lambda piece: None
+        self._finish_reason: FinishReason = "stop"
+
+    def capacity(self, prompt_length: int) -> int:
+        return prompt_length + min(max(self._limit - 1, KL_TOKENS), _REPLY_ROOM)  # the last token is never fed back
+
+    def run(self, sequence: "Sequence[Any]", logits: Tensor) -> Steps[None]:
+        while self.sample(sequence, logits[-1]):
+            logits = yield from sequence.extend(self.reply[-1:])
+
+    def sample(self, sequence: "Sequence[Any]", logits: Tensor) -> bool:
+        """Add a token to the reply, from logits of [vocabulary]. Returns whether the reply goes on."""
+        self.reply.append(token := self.sampler(logits, sequence.tokens[: sequence.length]))
+        sequence.first_token()
+        if not (ended := token in self.sampler.end_tokens):
+            self.on_text(self.text.push(token))
+        full = len(self.reply) == self._limit
+        if not (ended or self.text.stopped or full or sequence.length == sequence.engine.backend.context_length):
+            return True
+        self.on_text(self.text.flush())
+        if not (ended or self.text.stopped):
+            self._finish_reason = "length" if full else "context"
+        return False
+
+    def result(self, sequence: "Sequence[Any]", timing: Timing) -> Reply:
+        return Reply(self.text.text, self.reply, self._finish_reason, *timing, sequence.prefill.report)
+
+
+class Replay(Task[Reply]):
+    """Makes the model say `text`, whose tokens are `reply`."""
+
+    reply: Tokens
+
+    def __init__(self, text: str, reply: Tokens) -> None:
+        self._text, self.reply = text, reply
+
+    def capacity(self, prompt_length: int) -> int:
+        return prompt_length + max(len(self.reply), KL_TOKENS)
+
+    def run(self, sequence: "Sequence[Any]", logits: Tensor) -> Steps[None]:
+        sequence.first_token(logits)
+        if len(self.reply):
+            int((yield from sequence.extend(self.reply)).argmax())  # which waits for the device
+
+    def result(self, sequence: "Sequence[Any]", timing: Timing) -> Reply:
+        return Reply(self._text, self.reply.tolist(), "stop", *timing, sequence.prefill.report)
+
+
+class PrefillOnly(Task[Prefill]):
+    """Returns the prompt's cache and the next token's logits."""
+
+    def run(self, sequence: "Sequence[Any]", logits: Tensor) -> Steps[None]:
+        yield from super().run(sequence, logits)
+        self._logits = logits[-1].clone()  # no longer an inference tensor, which its owner couldn't change
+
+    def result(self, sequence: "Sequence[Any]", timing: Timing) -> Prefill:
+        input_ids = torch.tensor(np.array([sequence.tokens]), device=self._logits.device)
+        cache = sequence.engine.backend.export(sequence.kv, sequence.length)
+        return Prefill(input_ids, self._logits, cache, timing.ttft, timing.deferred, sequence.prefill.report)

@@ -1,0 +1,1 @@
+"""The `learned` policy, kvcomm's own method."""

@@ -1,0 +1,101 @@
+"""What audits have found on a route, and when the next is due.
+
+A call's KL is modelled as the route's *rate* times the plan's *residual error*, which falls as more is recomputed and
+as the regression matures. So an audit of any plan tells about all others, and one estimator serves any budget.
+"""
+
+from dataclasses import dataclass, replace
+from math import exp, sqrt
+
+_UNKNOWN_RATE = 0.1  # that of the hardest workload measured: passages that were each loaded alone
+_KEPT = 0.95  # of the earlier audits' weight, at each new one
+_MARGIN = 0.8  # one call's KL varies by about 0.8 of the mean, so this is one standard error
+_LONGEST_WAIT = 32  # calls
+_SURPRISE, _SURPRISE_IF_NOVEL = 5.0, 2.5  # times the expected KL
+_NEGLIGIBLE_KL = 1e-3
+_LENT = 6  # audits: the most that other routes' findings count for on a new one
+_LENT_WAIT = 3  # what they count for in putting off its own audits
+
+
+def residual_error(share: float, observations: float, repaired: float = 0) -> float:
+    """The error left by a plan that recomputes `share` of the stored tokens, after earlier turns did `repaired`.
+
+    The curve was fitted on training rows.
+    """
+    return exp(-6 * (share + repaired)) * sqrt(1 - share) * (1 + 2 / (1 + observations) ** 2)
+
+
+@dataclass(frozen=True)
+class KLEstimator:
+    """A route's rate, estimated from its audits."""
+
+    # Sums over audits, in which the older ones have faded. The rate is fitted by least squares, so cheap plans count
+    # most: what a cautious plan did says little about them.
+    weight: float = 0
+    products: float = 0  # of KL and residual error
+    squares: float = 0  # of residual error
+
+    unaudited: int = 0  # calls since the last audit
+    novel: bool = False  # one of them was unlike the earlier traffic
+    audits: int = 0  # its own, without those that it borrowed
+
+    @property
+    def rate(self) -> float:
+        """What to plan for: the estimate, with a margin that shrinks as audits add up."""
+        if not self.weight:
+            return _UNKNOWN_RATE
+        weight = min(self.weight, 1) if self.novel else self.weight
+        doubt = 0.4**weight  # in favour of the worst case
+        return max(self._estimate, doubt * _UNKNOWN_RATE + (1 - doubt) * self._estimate) * (1 + _MARGIN / sqrt(weight))
+
+    def is_due(self, tight: bool, haste: float) -> bool:
+        """`tight` says that the budget decides how much is computed, so that a better estimate is worth more."""
+        weight = min(self.weight, self.audits + _LENT_WAIT)
+        wait = weight**2 / 5 if tight else (weight / 2) ** 3
+        return self.novel or wait <= 1 or self.unaudited * haste >= min(wait, _LONGEST_WAIT)
+
+    def borrowing(self, pool: "KLEstimator") -> "KLEstimator":
+        """For a route without audits of its own: what the first audits of other routes found."""
+        if not pool.weight:
+            return self
+        share = min(1, (1 if pool.novel else _LENT) / pool.weight)
+        return replace(self, weight=share * pool.weight, products=share * pool.products, squares=share * pool.squares)
+
+    def after_call(self, novel: bool) -> "KLEstimator":
+        return replace(self, unaudited=self.unaudited + 1, novel=self.novel or novel)
+
+    def after_audit(self, kl: float, residual: float, pooled: bool = False) -> "KLEstimator":
+        """A finding far from what was expected means other traffic. All earlier audits then count as half of one.
+
+        Not so in a pool, whose findings are all from different traffic.
+        """
+        kept = _KEPT
+        if self.weight > 2 and not pooled:
+            ratio = (kl + _NEGLIGIBLE_KL) / (self._estimate * residual + _NEGLIGIBLE_KL)
+            # One low finding is common by chance, so it counts only if the traffic looked different too.
+            limit = _SURPRISE if self.audits else _SURPRISE_IF_NOVEL
+            if ratio > limit or (self.novel and max(ratio, 1 / ratio) > _SURPRISE_IF_NOVEL):
+                kept = 0.5 / self.weight
+        # Once plans have become more cautious, no earlier audit counts for more than this one.
+        scale = kept * min(1, residual**2 * self.weight / self.squares) if self.weight else 0
+        return KLEstimator(
+            kept * self.weight + 1,
+            scale * self.products + kl * residual,
+            scale * self.squares + residual**2,
+            audits=self.audits + 1,
+        )
+
+    def __add__(self, other: "KLEstimator") -> "KLEstimator":
+        """The sums add, up to the weight that fading allows. The calls since an audit are this engine's own."""
+        kept = 1 / max(1, (self.weight + other.weight) * (1 - _KEPT))
+        return replace(
+            self,
+            weight=kept * (self.weight + other.weight),
+            products=kept * (self.products + other.products),
+            squares=kept * (self.squares + other.squares),
+            audits=self.audits + other.audits,
+        )
+
+    @property
+    def _estimate(self) -> float:
+        return self.products / self.squares

@@ -1,0 +1,80 @@
+"""What the `learned` policy knows of a route."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import torch
+
+from kvcomm.policies.learned.estimator import KLEstimator
+from kvcomm.policies.learned.regression import Moments, Regression
+from kvcomm.policies.learned.traffic import Sketch, Traffic
+from kvcomm.reuse.interface import Match, Packed, Route, State
+
+
+def pooled_route(text: Match) -> Route:
+    """Where all routes with texts of this kind are summed, and their first audits entered. No agent's name is empty.
+
+    Preloaded documents, prompts and replies change so differently that a correction for one harms the others.
+    """
+    return Route("", "", text.origin)
+
+
+@dataclass(frozen=True, eq=False)
+class RouteState(State):
+    """A route's correction, what its audits have found, and what its calls are usually like."""
+
+    kind = "learned"
+
+    regression: Regression | None = None
+    estimator: KLEstimator = field(default_factory=KLEstimator)
+    traffic: Traffic = field(default_factory=Traffic)  # it isn't saved
+
+    @property
+    def nbytes(self) -> int:
+        return 1024 + self.traffic.nbytes + (self.regression.nbytes if self.regression else 0)
+
+    @property
+    def observations(self) -> float:
+        return self.regression.moments.observations if self.regression else 0
+
+    def after_call(self, sketch: Sketch, pool: KLEstimator) -> Self:
+        """The route borrows from `pool` for as long as it has no audit."""
+        estimator = self.estimator if self.estimator.audits else self.estimator.borrowing(pool)
+        estimator = estimator.after_call(novel=self.traffic.is_novel(sketch))
+        return replace(self, estimator=estimator, traffic=self.traffic.after(sketch))
+
+    def after_audit(self, kl: float, residual: float, pooled: bool) -> Self:
+        return replace(self, estimator=self.estimator.after_audit(kl, residual, pooled))
+
+    def with_moments(self, moments: Moments, kept: float) -> Self:
+        return replace(self, regression=Regression.fit(self.regression, moments, kept))
+
+    def shrink(self) -> Self | None:
+        """The regression goes first. The estimator is tiny, and spares the route a new round of audits."""
+        return replace(self, regression=None) if self.regression else None
+
+    def merge(self, other: Self, related: bool) -> Self:
+        """Related regressions are averaged, and of related estimators the one with more audits stays."""
+        better = max(self.estimator, other.estimator, key=lambda each: each.audits)
+        merged = replace(self, estimator=better if related else self.estimator + other.estimator)
+        if other.regression and related and self.regression:
+            return merged.with_moments(other.regression.moments.halved(), kept=0.5)
+        return merged.with_moments(other.regression.moments, kept=1) if other.regression else merged
+
+    def pack(self) -> Packed:
+        fields = {"estimator": asdict(self.estimator), "observations": self.observations}
+        if not self.regression:
+            return Packed(fields, {})
+        sums = {f"sums.{at}": total for at, total in enumerate(self.regression.moments.sums)}
+        return Packed(fields, {**sums, "regard.0": self.regression.moments.attention})
+
+    @classmethod
+    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
+        """The calls since an audit were another engine's, and don't count here."""
+        fields, tensors = packed
+        state = cls(estimator=KLEstimator() + KLEstimator(**fields["estimator"]))
+        if not fields["observations"]:
+            return state
+        sums = tuple(tensors[f"sums.{at}"].to(devices[at // 2]) for at in range(2 * len(devices)))
+        return state.with_moments(Moments(sums, tensors["regard.0"], fields["observations"]), kept=1)

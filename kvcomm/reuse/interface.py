@@ -1,0 +1,168 @@
+"""What a policy is given, and what it returns. All of it is public, and kvcomm's own policies use nothing else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kvcomm.cache.assemble import KVView, LinearCorrection
+from kvcomm.cache.segment import Match, TokenProvenance, positions_of
+from kvcomm.prompt.tokens import Part, Tokens
+from kvcomm.reuse.capture import AttentionCapture
+from kvcomm.reuse.state import AnyState, Packed, Route, State, Update
+from kvcomm.reuse.workspace import PrefillWorkspace, Reuse
+
+__all__ = [
+    "Audit",
+    "Context",
+    "Finding",
+    "KVView",
+    "LinearCorrection",
+    "Match",
+    "Packed",
+    "Plan",
+    "Policy",
+    "Reuse",
+    "Route",
+    "State",
+    "TokenProvenance",
+    "Tokens",
+    "Update",
+    "positions_of",
+]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Context:
+    """One call, what is stored of its prompt, and the means to look closer. Only the engine makes one."""
+
+    tokens: Tokens
+    agent: str
+    exact_tokens: int  # the length of the stored exact prefix
+    matches: tuple[Match, ...]  # stored KV for later tokens, in order; never for the last token
+    _workspace: PrefillWorkspace = field(repr=False)
+
+    @property
+    def texts(self) -> list[Match]:
+        """The matches without a template's literals, which cost little to compute and much to reuse."""
+        return [match for match in self.matches if match.kind != "literal"]
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The prompt as its template divides it."""
+        return self._workspace.prompt.parts
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Where each layer's KV is."""
+        return [layer.keys.device for layer in self._workspace.layout.layers]
+
+    def route(self, match: Match) -> Route:
+        slot = match.kind if match.kind == "conversation" else match.slot
+        return Route(match.producer, self.agent, slot, self._workspace.salt)
+
+    def state(self, kind: type[AnyState], route: Route) -> AnyState:
+        """What is committed for `route` under this call's salt, or `kind()` if nothing is."""
+        return self._workspace.learned.get(kind, route._replace(salt=self._workspace.salt))
+
+    def base_kv(self, match: Match) -> KVView:
+        """The KV that a match's text had where it was computed."""
+        return self._workspace.base_kv(match)
+
+    def assemble(self, reuse: Iterable[Reuse]) -> None:
+        """Run the corrections of `reuse` now. A probe or a plan with the same `Reuse` then gets it for nothing."""
+        self._workspace.assemble(reuse)
+
+    def probe_kv(self, reuse: Iterable[Reuse], positions: Tokens, layer: int) -> KVView:
+        """Compute the prompt's `positions` over the exact prefix and `reuse`, up to and with `layer`.
+
+        Returns the prompt's KV as it then is, which can be read until `plan` returns.
+        """
+        return self._workspace.probe(reuse, positions, layer, None)
+
+    def probe_attention(
+        self,
+        reuse: Iterable[Reuse],
+        positions: Tokens,
+        layers: Collection[int],
+        queries: int,
+        sees: Callable[[int], Tokens] | None = None,
+    ) -> Tensor:
+        """The same, for the mean attention that the last `queries` of `positions` pay: [layers, kv_heads, tokens].
+
+        `sees` gives for a layer the ascending positions that its output may draw on; without it, all.
+        """
+        capture = AttentionCapture(layers, positions[len(positions) - queries :], sees)
+        self._workspace.probe(reuse, positions, max(layers), capture)
+        return capture.result()
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """What an audit measured, along the first tokens of the reply."""
+
+    kl: float
+    top_token: float  # the share of those tokens at which the likeliest was the dense model's
+    served: bool  # False: the call was exact, and the audit judged its `trial`
+    attention: Tensor  # what the reply pays each token of the prompt under the dense model, [tokens]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Audit:
+    """Asks that a call be compared with the dense model, after its request commits."""
+
+    routes: Iterable[Route]  # whose figures in `stats()` it counts in
+    learn: Callable[[KVView, Finding], Iterable[Update[Any]]] | None = None  # it is given the prompt's true KV
+    is_due: Callable[[], bool] = lambda: True  # asked when its turn comes, since other audits may have run meanwhile
+    trial: "Callable[[Context], Plan] | None" = None  # a plan to judge in place of the one that was served
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "routes", frozenset(self.routes))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plan:
+    """Which tokens come from storage. All others are computed."""
+
+    exact_tokens: int | None = None  # how much of the exact prefix to take; all of it by default
+    reuse: Sequence[Reuse] = ()
+    recompute: Sequence[int] = ()  # positions to compute although `reuse` covers them
+    reason: str = "the policy chose to compute it"  # reported for stored text that isn't taken
+    reasons: Mapping[Match, str] = field(default_factory=dict)  # the same, for single matches
+    updates: Sequence[Update[Any]] = ()  # staged if the call succeeds, and applied when its request commits
+    learn: Callable[[KVView], Iterable[Update[Any]]] | None = (
+        None  # more of them, from the prompt's KV if that is exact
+    )
+    audit: Audit | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("reuse", "updates"):  # they are read more than once, so no generator will do
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
+
+class Policy(ABC):
+    """Decides which tokens are reused, with what correction, and which are computed.
+
+    `plan` runs on the engine's thread, for one call at a time. A frozen dataclass can keep nothing of a call, so it
+    may be asked for another plan while one waits for a probe.
+    """
+
+    moves_kv: ClassVar[bool] = True
+    """False promises that plans take only the exact prefix, so that the policy suits any model."""
+
+    reads_store: ClassVar[bool] = True
+    """False says that plans take nothing, so that no call waits for a store."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def requires_exact_kv(self) -> bool:
+        """Whether its replies must be the stock model's, so that no other engine may hand it approximate KV."""
+        return not self.moves_kv
+
+    @abstractmethod
+    def plan(self, context: Context) -> Plan: ...

@@ -1,0 +1,143 @@
+"""The planner: asks a policy for its plan, checks it, assembles it, and returns what is left to compute."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from kvcomm.cache.index import Matches
+from kvcomm.errors import ConfigError
+from kvcomm.outputs import Report, Span, SpanKind
+from kvcomm.prompt.tokens import PartKind, Prompt, Tokens
+from kvcomm.reuse.interface import Audit, Context, Plan, Policy, Update
+from kvcomm.reuse.workspace import PrefillWorkspace, Probe, Reuse
+from kvcomm.steps import step
+
+_Rows = TypeVar("_Rows")
+_UNMATCHED: dict[PartKind, str] = {
+    "plain": "no stored run matches it",
+    "slot": "no stored run matches it",
+    "opening": "a template's opening is taken only as an exact prefix",
+    "literal": "this agent has no stored copy of this text",
+    "closing": "the end of a prompt is always computed",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class PrefillPlan:
+    """A checked plan, as plain data: the positions to compute, and where the KV of all others comes from."""
+
+    computed: Tokens  # ascending
+    report: Report
+
+    @property
+    def first_approximate(self) -> int | None:
+        """The KV from this position on isn't exact."""
+        return next((span.start for span in self.report.spans if span.kind == "reused"), None)
+
+
+def plan_prefill(
+    workspace: PrefillWorkspace, policy: Policy, make_plan: Callable[[Context], Plan], as_rows: Callable[[Probe], _Rows]
+) -> Generator[_Rows, Any, tuple[Plan, PrefillPlan]]:
+    """Yields the rows of each probe that the policy asks for, and goes on once they have run.
+
+    When it returns, the workspace's buffer has all the KV that the plan takes from storage.
+    """
+    prompt, matches = workspace.prompt, workspace.matches
+    context = Context(
+        tokens=prompt.tokens.copy(),
+        agent=prompt.agent,
+        exact_tokens=matches.exact_tokens,
+        matches=matches.others,
+        _workspace=workspace,
+    )
+    # `plan` is a plain function. On a greenlet, it can wait for a probe while the engine's loop goes on.
+    planning, workspace.wait_for = greenlet(make_plan), getcurrent().switch
+    try:
+        with step("plan"):
+            answer = planning.switch(context)
+            while not planning.dead:
+                yield as_rows(answer)
+                answer = planning.switch()
+            checked = _check(prompt, matches, policy, answer)
+            workspace.assemble(answer.reuse, checked.report.exact_tokens)
+        return answer, checked
+    finally:
+        workspace.close()
+        if planning:  # the call was cancelled during a probe
+            planning.throw()
+
+
+class _Label(NamedTuple):
+    kind: SpanKind
+    slot: str | None = None
+    producer: str | None = None
+    reason: str | None = None
+
+
+def _check(prompt: Prompt, matches: Matches, policy: Policy, plan: Plan) -> PrefillPlan:
+    exact = _checked_exact_tokens(matches, policy, plan)
+    labels: dict[_Label, int] = {}
+    painted = np.empty(len(prompt.tokens), dtype=np.int64)
+
+    def paint(where: slice | Tokens, label: _Label) -> None:
+        painted[where] = labels.setdefault(label, len(labels))
+
+    # Each step paints over those before it.
+    for part in prompt.parts:
+        paint(slice(part.start, part.end), _Label("computed", part.slot, reason=_UNMATCHED[part.kind]))
+    paint(slice(matches.exact_tokens), _Label("computed", reason=plan.reason))
+    taken = {reuse.match for reuse in plan.reuse}
+    recompute = _checked_positions(prompt, policy, plan)
+    for match in matches.others:
+        if match in taken:
+            paint(slice(match.start, match.end), _Label("reused", match.slot, match.producer))
+            inside = recompute[(match.start <= recompute) & (recompute < match.end)]
+            paint(inside, _Label("computed", match.slot, match.producer, "the policy chose to recompute it"))
+        else:
+            reason = plan.reasons.get(match, plan.reason)
+            paint(slice(match.start, match.end), _Label("computed", match.slot, match.producer, reason))
+    paint(slice(exact), _Label("exact"))
+
+    listed = list(labels)
+    edges = [0, *(np.flatnonzero(np.diff(painted)) + 1).tolist(), len(painted)]
+    spans = tuple(
+        Span(start, end, text=prompt.text_of(start, end), **listed[painted[start]]._asdict())
+        for start, end in pairwise(edges)
+    )
+    computed = np.flatnonzero(np.array([label.kind == "computed" for label in listed])[painted])
+    reused = len(painted) - exact - len(computed)
+    return PrefillPlan(computed, Report(prompt.agent, policy.name, len(painted), exact, reused, len(computed), spans))
+
+
+def _checked_exact_tokens(matches: Matches, policy: Policy, plan: Plan) -> int:
+    """Refuse a plan that would read memory that nothing wrote."""
+    if not isinstance(plan, Plan):
+        raise ConfigError(f"the {policy.name} policy returned {type(plan).__name__}, not a Plan")
+    if not all(isinstance(each, Update) for each in plan.updates) or not isinstance(plan.audit, Audit | None):
+        raise ConfigError(f"the {policy.name} policy's updates must each be an Update, and its audit an Audit")
+    offered = set(matches.others)
+    for reuse in plan.reuse:
+        if not isinstance(reuse, Reuse) or reuse.match not in offered:
+            raise ConfigError(f"the {policy.name} policy may only list Reuse(match), once for each of context.matches")
+        offered.remove(reuse.match)
+    if plan.reuse and not policy.moves_kv:
+        raise ConfigError(f"the {policy.name} policy reuses a match, though its moves_kv is False")
+    exact = matches.exact_tokens if plan.exact_tokens is None else plan.exact_tokens
+    if exact not in range(matches.exact_tokens + 1):
+        raise ConfigError(f"the {policy.name} policy asks for {exact!r} exact tokens of {matches.exact_tokens} stored")
+    if exact < matches.exact_tokens and matches.prefix[0].segment.snapshot:
+        return 0  # a snapshot can't be cut
+    return int(exact)
+
+
+def _checked_positions(prompt: Prompt, policy: Policy, plan: Plan) -> Tokens:
+    positions = np.asarray(plan.recompute)
+    if positions.size and not (
+        positions.dtype.kind in "iu" and positions.min() >= 0 and positions.max() < len(prompt.tokens)
+    ):
+        raise ConfigError(f"the {policy.name} policy must recompute whole positions below {len(prompt.tokens)}")
+    return positions.astype(np.int64).ravel()

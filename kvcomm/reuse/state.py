@@ -1,0 +1,249 @@
+"""What policies have learned, by route: its types, and the engine's table of it."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial, reduce
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from kvcomm.cache.budget import Charge
+from kvcomm.cache.manager import KVCacheManager
+from kvcomm.cache.transaction import LogEntry, Request
+
+_KINDS: dict[str, type["State"]] = {}
+
+
+class Route(NamedTuple):
+    """Who computed a segment, who reads it now, and in which slot. The engine fills in the salt."""
+
+    producer: str
+    reader: str
+    slot: str
+    salt: str = ""
+
+
+class Packed(NamedTuple):
+    """A state as it is saved."""
+
+    fields: dict[str, Any]  # anything that JSON can hold
+    tensors: dict[str, Tensor]
+
+
+class State(ABC):
+    """What a policy keeps for one route. It is replaced and never changed, and `cls()` is the empty one."""
+
+    kind: ClassVar[str]
+    """Its name in saved files, which no other class may have."""
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """What the engine's `memory` is charged."""
+
+    @abstractmethod
+    def pack(self) -> Packed: ...
+
+    @classmethod
+    @abstractmethod
+    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
+        """The reverse of `pack`. The tensors come on the CPU, and `devices` says where each layer's KV is."""
+
+    def merge(self, other: Self, related: bool) -> Self:
+        """With a state that was loaded. If they are `related`, both hold what one earlier file knew."""
+        return other
+
+    def shrink(self) -> Self | None:
+        """A smaller state, when memory is short; or None, to be forgotten."""
+        return None
+
+
+AnyState = TypeVar("AnyState", bound=State)
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Generic[AnyState]):
+    """A change to a route's state. It is applied to the latest one, so concurrent requests all keep theirs."""
+
+    kind: type[AnyState]
+    route: Route
+    apply: Callable[[AnyState], AnyState]  # it runs again if another thread changes the state meanwhile
+    nbytes: int = 1024  # what it holds while it waits for the commit
+    worth_saving: bool = True  # False: it alone is no reason to write to the store
+
+
+@dataclass(frozen=True)
+class AuditTally(State):
+    """Totals of audits, for people to read. All but the first are over calls that did reuse."""
+
+    kind = "audits"
+    nbytes = 256
+
+    audits: int = 0
+    calls: int = 0
+    kl: float = 0
+    top_token: float = 0
+
+    def pack(self) -> Packed:
+        return Packed(asdict(self), {})
+
+    @classmethod
+    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
+        return cls(**packed.fields)
+
+    def merge(self, other: Self, related: bool = False) -> Self:
+        if related:
+            return max(self, other, key=lambda each: each.audits)
+        return type(self)(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+class Record(NamedTuple):
+    """One state in a file."""
+
+    kind: str
+    route: Route
+    packed: Packed
+
+
+@dataclass(frozen=True)
+class _Unread(State):
+    """Loaded states of a kind whose class hasn't been imported. They are kept as they came, until it asks."""
+
+    parts: tuple[Packed, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(str(fields)) + sum(each.nbytes for each in tensors.values()) for fields, tensors in self.parts)
+
+    def pack(self) -> Packed:
+        raise NotImplementedError("each of its parts is a record")
+
+    @classmethod
+    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
+        return cls((packed,))
+
+    def merge(self, other: Self, related: bool) -> Self:
+        return other if related else replace(self, parts=self.parts + other.parts)
+
+
+def _parts(state: State) -> Sequence[Packed]:
+    return state.parts if isinstance(state, _Unread) else [state.pack()]
+
+
+class LearnedState:
+    """Every policy's state in one engine, under its budget. Safe for any thread."""
+
+    def __init__(self, cache: KVCacheManager, devices: Sequence[torch.device]) -> None:
+        self._budget, self._transactions, self._devices = cache.budget, cache.transactions, devices
+        self._states: dict[tuple[str, Route], State] = {}
+        self._used: dict[tuple[str, Route], int] = {}  # how many requests had committed at its last use
+        self.nbytes = 0
+        self.files: deque[str] = deque(maxlen=256)  # the checksums of the latest state files that it holds whole
+        self.unsaved = False  # it has learned something that its store lacks
+        cache.budget.learned = self
+
+    def get(self, kind: type[AnyState], route: Route) -> AnyState:
+        return self._read(kind, self._held((kind.kind, route)))
+
+    def all_of(self, kind: type[AnyState]) -> dict[Route, AnyState]:
+        with self._budget.lock:
+            return {route: state for (_, route), state in self._states.items() if isinstance(state, kind)}
+
+    def stage(self, request: Request, update: Update[Any], salt: str) -> None:
+        """Apply `update` under `salt` when `request` commits."""
+        staged = replace(update, route=update.route._replace(salt=salt))
+        self._transactions.stage(
+            request, staged, LogEntry(partial(self._commit, staged)), Charge(staged.nbytes, lambda: None)
+        )
+
+    def apply(self, update: Update[Any], salt: str) -> None:
+        """No policy's code runs under the lock, so the result is swapped in only if the state is still the same."""
+        key = update.kind.kind, update.route._replace(salt=salt)
+        while not self._swap(key, held := self._held(key), update.apply(self._read(update.kind, held))):
+            pass
+        self.unsaved |= update.worth_saving
+
+    def records(self) -> Iterator[Record]:
+        with self._budget.lock:
+            states = sorted(self._states.items())
+        return (Record(*key, packed) for key, state in states for packed in _parts(state))
+
+    def unpack(self, records: Iterable[Record]) -> list[tuple[str, Route, State]]:
+        return [(kind, route, _KINDS.get(kind, _Unread).unpack(each, self._devices)) for kind, route, each in records]
+
+    def merge(self, states: Iterable[tuple[str, Route, State]], checksum: str, contains: Sequence[str]) -> None:
+        """Add a file's states, unless it is held already. It `contains` the files with those checksums."""
+        with self._budget.lock:
+            if checksum in (files := set(self.files)):
+                return
+            self.files.extend(each for each in (*contains, checksum) if each not in files)
+        # Two states with an ancestor in common both hold what it knew, and their sum would count that twice.
+        related = not files.isdisjoint(contains)
+        for kind, route, loaded in states:
+            while True:
+                held = self._held((kind, route))
+                merged = loaded if held is None else self._read(type(loaded), held).merge(loaded, related)
+                if self._swap((kind, route), held, merged):
+                    break
+
+    def evict(self) -> None:
+        """Shrink the state that is largest and idlest. The lock must be held."""
+        now = self._transactions.commits
+        key = max(self._states, key=lambda key: self._states[key].nbytes * (now - self._used[key] + 1))
+        smaller = self._states[key].shrink()
+        self._put(key, smaller if smaller is not None and smaller.nbytes < self._states[key].nbytes else None)
+
+    def clear(self) -> None:
+        with self._budget.lock:
+            self._states, self._used, self.nbytes, self.unsaved = {}, {}, 0, False
+            self.files.clear()
+
+    def _commit(self, update: Update[Any]) -> None:
+        with self._budget.lock:
+            self._budget.remove(update)
+        try:
+            self.apply(update, update.route.salt)
+        except Exception:  # the request's other updates still count
+            self._budget.count_fault()
+            logger.exception("an update of the state {!r} failed", update.kind.kind)
+
+    def _held(self, key: tuple[str, Route]) -> State | None:
+        with self._budget.lock:
+            if key in self._used:
+                self._used[key] = self._transactions.commits
+            return self._states.get(key)
+
+    def _read(self, kind: type[AnyState], held: State | None) -> AnyState:
+        """Its class is another if it was loaded before `kind` was defined, or a notebook has defined that anew."""
+        if held is None or isinstance(held, kind):
+            return kind() if held is None else held
+        states = (kind.unpack(part, self._devices) for part in _parts(held))
+        return reduce(lambda left, right: left.merge(right, False), states)
+
+    def _swap(self, key: tuple[str, Route], held: State | None, state: State) -> bool:
+        with self._budget.lock:
+            if self._states.get(key) is not held:
+                return False
+            if state.nbytes - (0 if held is None else held.nbytes) > self._budget.limit // 2:
+                self._budget.dropped += 1
+            else:
+                self._put(key, state)
+                self._used[key] = self._transactions.commits
+                self._budget.trim()
+            return True
+
+    def _put(self, key: tuple[str, Route], state: State | None) -> None:
+        self.nbytes -= self._states[key].nbytes if key in self._states else 0
+        if state is None:
+            del self._states[key], self._used[key]
+        else:
+            self._states[key] = state
+            self.nbytes += state.nbytes

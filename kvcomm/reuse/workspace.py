@@ -1,0 +1,86 @@
+"""A call's buffer while its policy plans: assembling stored KV in it, and asking for probes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from kvcomm.cache.assemble import Correction, KVView, Placement
+from kvcomm.cache.index import Matches
+from kvcomm.cache.layout import KV, KVLayout
+from kvcomm.cache.segment import Match, SegmentMatch, positions_of
+from kvcomm.errors import ConfigError
+from kvcomm.prompt.tokens import Prompt, Tokens
+from kvcomm.reuse.capture import AttentionCapture
+from kvcomm.reuse.state import LearnedState
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Take a match's KV from storage, through `correction` if there is one."""
+
+    match: Match
+    correction: Correction | None = None
+
+
+class Probe(NamedTuple):
+    """A partial pass that a policy waits for: the prompt's `positions`, up to and with `last_layer`."""
+
+    positions: Tokens
+    last_layer: int
+    capture: AttentionCapture | None
+
+
+@dataclass(eq=False)
+class PrefillWorkspace:
+    """What stands behind a `Context`. Whatever a probe assembles or computes stays in the buffer."""
+
+    layout: KVLayout
+    prompt: Prompt
+    salt: str
+    matches: Matches
+    learned: LearnedState
+    buffer: KV | None  # None once the plan is made, so that nothing that a policy keeps holds the buffer
+    wait_for: Callable[[Probe], object] = lambda probe: None
+    _placed: dict[Match, Reuse] = field(default_factory=dict)
+
+    def base_kv(self, match: Match) -> KVView:
+        stored = self._offered(match)
+        return KVView(self.layout, stored.segment.kv, stored.offset, stored.segment.start + stored.offset, len(stored))
+
+    def assemble(self, reuse: Iterable[Reuse], exact_tokens: int | None = None) -> None:
+        """Write the exact prefix, as far as `exact_tokens`, and `reuse`. What is there already isn't written again."""
+        if self.buffer is None:
+            raise ConfigError("a context can assemble and probe only until `plan` returns")
+        prefix = (Reuse(match) for match in self.matches.prefix if exact_tokens is None or match.start < exact_tokens)
+        for each in (*prefix, *reuse) if self.layout.layers else ():
+            if self._placed.get(each.match) != each:
+                Placement(self.layout, self.buffer, self._offered(each.match), each.correction).write()
+                self._placed[each.match] = each
+
+    def probe(self, reuse: Iterable[Reuse], positions: Tokens, layer: int, capture: AttentionCapture | None) -> KVView:
+        self.assemble(taken := list(reuse))
+        self._check_probe(taken, positions := np.asarray(positions), layer)
+        self.wait_for(Probe(positions, layer, capture))
+        return KVView(self.layout, cast(KV, self.buffer), 0, 0, int(positions[-1]) + 1)
+
+    def close(self) -> None:
+        self.buffer, self._placed = None, {}
+
+    def _offered(self, match: Match) -> SegmentMatch:
+        if match not in self.matches.others and match not in self.matches.prefix:
+            raise ConfigError(f"expected one of context.matches, got {match!r:.60}")
+        return match
+
+    def _check_probe(self, reuse: list[Reuse], positions: Tokens, layer: int) -> None:
+        """Refuse one that would read memory that nothing wrote, or write over the exact prefix."""
+        exact, length = self.matches.exact_tokens, len(self.prompt.tokens)
+        if not self.layout.movable or layer not in range(len(self.layout.layers)):
+            raise ConfigError(f"a probe needs KV that can be moved, and one of the model's layers; got layer {layer!r}")
+        ascending = positions.ndim == 1 and positions.dtype.kind == "i" and (np.diff(positions) > 0).all()
+        if not (ascending and len(positions) and exact <= positions[0] and positions[-1] < length):
+            raise ConfigError(f"a probe's positions must ascend, from {exact} at the least to {length - 1} at the most")
+        covered = np.union1d(positions, positions_of(each.match for each in reuse))
+        if np.searchsorted(covered, positions[-1]) < positions[-1] - exact:
+            raise ConfigError("a probe must compute or reuse every token between the exact prefix and its last")
