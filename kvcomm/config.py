@@ -69,13 +69,13 @@ class Settings(pydantic.BaseModel):
 class KVCommConfig(Settings):
     """An engine's settings, from keywords or `from_yaml`.
 
-    `memory` caps everything that the engine keeps between calls: bytes, or a size such as "2GB" or "512MiB".
+    `memory` caps what the engine stores and the KV of running calls: bytes, or a size such as "2GB" or "512MiB".
     The default is a quarter of the memory that is free on the model's devices when the engine starts.
     `store` keeps KV and learned state beyond the process: a folder, a Redis URL, a list of tiers, or a `KVStore`.
     `store_timeout` is the longest silence of the store, in seconds, that a call sits through.
     `transfer` carries prefills between engines: a Redis URL, or a `LookupBuffer`. An entry is waited for, and kept, for
     `transfer_timeout` seconds.
-    `compile` runs short passes as CUDA graphs or, on a CPU, decoding steps through `torch.compile`.
+    `compile` runs short passes as CUDA graphs. On a CPU it has no effect.
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None

@@ -1,12 +1,8 @@
-"""Where a call's time goes. Nothing is recorded except inside `recording`, which is for one call at a time."""
+"""Marks for where a call's time goes. They do nothing unless a profiler sets `recorder`, for one call at a time."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
-from math import inf
-from time import perf_counter
-from typing import Literal
+from typing import Literal, Protocol
 
 Step = Literal[
     "tokenise",  # with the chat template
@@ -20,62 +16,22 @@ Step = Literal[
     "linear",  # layers of the pass, where kvcomm's kernels run them
     "attention",  # the same
     "pass",  # the rest of it
-    "other",  # checks, the hand-over to the worker, and choosing the token
+    "other",  # checks, waiting for the engine, and choosing the token
 ]
 
 
-class Record:
-    """A step's time leaves out that of the steps inside it, so that all add up to the whole."""
-
-    def __init__(self, settle: Callable[[], None]) -> None:
-        self._settle = settle
-        self._open: list[Step] = ["other"]
-        self._changes: list[tuple[float, Step]] = []
-        self.first_token = inf  # when it came
-
-    def enter(self, name: Step) -> None:
-        self._open.append(name)
-        self._note()
-
-    def leave(self) -> None:
-        self._open.pop()
-        self._note()
-
-    def seconds(self, ttft: float) -> dict[Step, float]:
-        """The time to the first token of the call that was recorded, by step."""
-        totals: dict[Step, float] = defaultdict(float)
-        for (since, name), (until, _) in pairwise(self._changes):
-            if name != "other" and since < self.first_token:
-                totals[name] += min(until, self.first_token) - since
-        return {**totals, "other": ttft - sum(totals.values())}
-
-    def _note(self) -> None:
-        self._settle()
-        self._changes.append((perf_counter(), self._open[-1]))
+class Recorder(Protocol):
+    def enter(self, name: Step) -> None: ...
+    def leave(self) -> None: ...
+    def note_first_token(self) -> None: ...
 
 
-_record: Record | None = None
-
-
-@contextmanager
-def recording(settle: Callable[[], None] = lambda: None) -> Iterator[Record]:
-    """`settle` waits for a device, so that a step is charged for the work that it queued there."""
-    global _record
-    _record = Record(settle)
-    try:
-        yield _record
-    finally:
-        _record = None
-
-
-def note_first_token() -> None:
-    if _record:
-        _record.first_token = min(_record.first_token, perf_counter())
+recorder: Recorder | None = None
 
 
 @contextmanager
 def step(name: Step) -> Iterator[None]:
-    if (record := _record) is None:
+    if (record := recorder) is None:
         yield
         return
     record.enter(name)

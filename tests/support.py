@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvcomm import Template
 from kvcomm.backends.hf.compat import cache_argument
-from kvcomm.backends.hf.random_model import train_tokenizer
+from kvcomm_agents.bench.random_model import train_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = Path(__file__).parent / "data"

@@ -1,9 +1,8 @@
 """What the engine asks of whatever runs the model."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -87,7 +86,7 @@ class Snapshot(NamedTuple):
     devices: frozenset[torch.device]
 
 
-class Backend(ABC):
+class Backend(Protocol):
     """Runs batches of one model. `run`, `snapshot`, `restore` and `export` are for the engine's thread alone."""
 
     name: str  # the hub id or folder, if it has one
@@ -96,48 +95,32 @@ class Backend(ABC):
     context_length: int
     replays_graphs: bool  # its passes are faster in a buffer that it has seen before, and read past their last token
 
-    @abstractmethod
     def run(self, batch: Sequence[BatchItem], interrupt: Callable[[], bool]) -> list[Tensor | Exception]:
         """For each item: its logits, [item.logits, vocabulary] in fp32, or its error, which harms no other item.
 
         Once `interrupt()` holds, items may get `Interrupted`.
         """
 
-    @abstractmethod
     def variant(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
         """That for a prompt of `length` tokens, under `adapter`, or else under the adapters that are active now."""
 
-    @abstractmethod
     def active_adapters(self) -> tuple[str, ...]: ...
-
-    @abstractmethod
     def layout_for(self, length: int) -> KVLayout:
         """That of the variants for a prompt of `length` tokens, whatever their adapters."""
 
-    @abstractmethod
     def generation_defaults(self) -> GenerationDefaults: ...
-
-    @abstractmethod
     def snapshot(self, kv: Allocation) -> Snapshot: ...
-
-    @abstractmethod
     def restore(self, kv: Allocation, snapshot: Snapshot) -> None: ...
-
-    @abstractmethod
     def export(self, kv: Allocation, length: int) -> Any:
         """A cache of the first `length` tokens that the stock model accepts, and that is the caller's."""
 
-    @abstractmethod
     def fingerprints(self, version: int | None = None) -> Iterable[str]:
         """Hashes of the weights, as state files of that format version may have them. The first is the usual one."""
 
-    @abstractmethod
     def model_id(self, fingerprint: str) -> str:
         """For a store's keys: a hash of the `fingerprint` and of the settings that change KV."""
 
-    @abstractmethod
     def prepare(self, spare_bytes: int) -> None:
         """Take the model as it is now. It may use `spare_bytes` for a faster copy of the weights."""
 
-    @abstractmethod
     def close(self) -> None: ...

@@ -46,40 +46,21 @@ class Segment:
     serial: int = field(default_factory=count().__next__)  # lower is older
 
 
+@dataclass(frozen=True, eq=False)
 class Match(Protocol):
     """The prompt's tokens [start, end), which have stored KV, as a policy sees them."""
 
-    @property
-    def start(self) -> int: ...
-    @property
-    def end(self) -> int: ...
-    @property
-    def kind(self) -> MatchKind: ...
+    start: int
+    end: int
+    kind: MatchKind
+    slot: str  # the placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from
+    producer: str  # the agent that computed the KV
+    origin: str  # what the text was to that agent: "prompt", "reply" or "preloaded"
+    source: tuple[int, int]  # an id of the stored KV, equal for two matches that start at the same token of it
+    salience: Tensor | None  # if it was preloaded: the most attention that each token got then, [layers, tokens]
+    provenance: Tokens  # each token's `TokenProvenance`, if it is reused here
+
     def __len__(self) -> int: ...
-
-    @property
-    def slot(self) -> str:
-        """The placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from."""
-
-    @property
-    def producer(self) -> str:
-        """The agent that computed the KV."""
-
-    @property
-    def origin(self) -> str:
-        """What the text was to that agent: "prompt", "reply" or "preloaded"."""
-
-    @property
-    def source(self) -> tuple[int, int]:
-        """An id of the stored KV, equal for two matches that start at the same token of it."""
-
-    @property
-    def salience(self) -> Tensor | None:
-        """If it was preloaded: the most attention that each token got then, [layers, tokens]."""
-
-    @property
-    def provenance(self) -> Tokens:
-        """Each token's `TokenProvenance`, if it is reused here."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ import numpy as np
 from loguru import logger
 from torch import Tensor
 
+from kvcomm import steps
 from kvcomm.backends.base import BatchItem, Snapshot
 from kvcomm.cache.index import Fetched, IndexEntry, Matches
 from kvcomm.cache.pool import Allocation
@@ -25,7 +26,7 @@ from kvcomm.prompt.tokens import Tokens
 from kvcomm.reuse.interface import Context, Plan
 from kvcomm.reuse.planner import PrefillPlan, plan_prefill
 from kvcomm.reuse.workspace import PrefillWorkspace
-from kvcomm.steps import note_first_token, step
+from kvcomm.steps import step
 
 if TYPE_CHECKING:
     from kvcomm.engine.engine import Engine
@@ -167,7 +168,8 @@ class Sequence(Job, Generic[Result]):
         if not self.ttft:
             if logits is not None:
                 int(logits.argmax())
-            note_first_token()
+            if steps.recorder:
+                steps.recorder.note_first_token()
             self.ttft = perf_counter() - self.params.started
 
     @cached_property

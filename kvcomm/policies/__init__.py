@@ -8,46 +8,8 @@ from kvcomm.policies.learned.policy import Learned
 from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.qcfuse import QCFuse
 from kvcomm.policies.rotate import Rotate
-from kvcomm.reuse.interface import (
-    Audit,
-    Context,
-    Finding,
-    KVView,
-    LinearCorrection,
-    Match,
-    Packed,
-    Plan,
-    Policy,
-    Reuse,
-    Route,
-    State,
-    TokenProvenance,
-    Update,
-    positions_of,
-)
+from kvcomm.reuse import interface as _interface
+from kvcomm.reuse.interface import *  # noqa: F403
 
-__all__ = [
-    "Anchor",
-    "Audit",
-    "CacheBlend",
-    "Context",
-    "Dense",
-    "Epic",
-    "Finding",
-    "KVView",
-    "Learned",
-    "LinearCorrection",
-    "Match",
-    "Packed",
-    "Plan",
-    "Policy",
-    "Prefix",
-    "QCFuse",
-    "Reuse",
-    "Rotate",
-    "Route",
-    "State",
-    "TokenProvenance",
-    "Update",
-    "positions_of",
-]
+__all__ = ["Anchor", "CacheBlend", "Dense", "Epic", "Learned", "Prefix", "QCFuse", "Rotate"]
+__all__ += _interface.__all__

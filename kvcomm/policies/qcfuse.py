@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Self
@@ -17,7 +17,6 @@ from kvcomm.policies.selection import highest, share_of, uncovered
 from kvcomm.reuse.interface import (
     Context,
     Match,
-    Packed,
     Plan,
     Policy,
     Reuse,
@@ -40,13 +39,13 @@ class Calibration(State):
     kind = "qcfuse"
 
     calls: int = 0  # that probed every layer
-    recall: tuple[float, ...] = ()  # for each layer, summed over those: the share of all layers' choice that it chose
+    recall: Sequence[float] = ()  # for each layer, summed over those: the share of all layers' choice that it chose
 
     @classmethod
     def of(cls, paid: Tensor, count: int) -> Self:
         """From the attention that each layer paid each token, [layers, tokens], where `count` are to be chosen."""
         wanted = paid.mean(0).topk(count).indices
-        return cls(1, tuple(torch.isin(paid.topk(count).indices, wanted).float().mean(1).tolist()))
+        return cls(1, torch.isin(paid.topk(count).indices, wanted).float().mean(1).tolist())
 
     @property
     def critical_layers(self) -> list[int]:
@@ -61,14 +60,7 @@ class Calibration(State):
     def merge(self, other: Self, related: bool) -> Self:
         if related or not (self.calls and other.calls):
             return self if self.calls else other
-        return type(self)(self.calls + other.calls, tuple(map(sum, zip(self.recall, other.recall, strict=True))))
-
-    def pack(self) -> Packed:
-        return Packed(asdict(self), {})
-
-    @classmethod
-    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
-        return cls(packed.fields["calls"], tuple(packed.fields["recall"]))
+        return type(self)(self.calls + other.calls, list(map(sum, zip(self.recall, other.recall, strict=True))))
 
 
 @dataclass(frozen=True)

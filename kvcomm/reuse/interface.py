@@ -10,7 +10,8 @@ from torch import Tensor
 
 from kvcomm.cache.assemble import KVView, LinearCorrection
 from kvcomm.cache.segment import Match, TokenProvenance, positions_of
-from kvcomm.prompt.tokens import Part, Tokens
+from kvcomm.prompt.tokens import Part
+from kvcomm.prompt.tokens import Tokens as Tokens  # NumPy's array of int64
 from kvcomm.reuse.capture import AttentionCapture
 from kvcomm.reuse.state import AnyState, Packed, Route, State, Update
 from kvcomm.reuse.workspace import PrefillWorkspace, Reuse
@@ -29,7 +30,6 @@ __all__ = [
     "Route",
     "State",
     "TokenProvenance",
-    "Tokens",
     "Update",
     "positions_of",
 ]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial, reduce
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -49,13 +49,14 @@ class State(ABC):
     def nbytes(self) -> int:
         """What the engine's `memory` is charged."""
 
-    @abstractmethod
-    def pack(self) -> Packed: ...
+    def pack(self) -> Packed:
+        """As it is, for a dataclass whose fields JSON can hold."""
+        return Packed(dict(vars(self)), {})
 
     @classmethod
-    @abstractmethod
     def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
         """The reverse of `pack`. The tensors come on the CPU, and `devices` says where each layer's KV is."""
+        return cls(**packed.fields)
 
     def merge(self, other: Self, related: bool) -> Self:
         """With a state that was loaded. If they are `related`, both hold what one earlier file knew."""
@@ -92,13 +93,6 @@ class AuditTally(State):
     kl: float = 0
     top_token: float = 0
 
-    def pack(self) -> Packed:
-        return Packed(asdict(self), {})
-
-    @classmethod
-    def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
-        return cls(**packed.fields)
-
     def merge(self, other: Self, related: bool = False) -> Self:
         if related:
             return max(self, other, key=lambda each: each.audits)
@@ -122,9 +116,6 @@ class _Unread(State):
     @property
     def nbytes(self) -> int:
         return sum(len(str(fields)) + sum(each.nbytes for each in tensors.values()) for fields, tensors in self.parts)
-
-    def pack(self) -> Packed:
-        raise NotImplementedError("each of its parts is a record")
 
     @classmethod
     def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:

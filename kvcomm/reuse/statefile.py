@@ -12,7 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from kvcomm.cache.layout import tensor_digest
@@ -34,39 +34,21 @@ class StateFiles:
 
     def save(self, path: Path) -> None:
         """Replace the file whole, or not at all."""
-        tensors, header = self._contents(lambda _: True)
+        data, checksum = self.to_bytes(lambda _: True)
         partial = path.parent / f".{uuid4().hex}.partial"
         try:
-            save_file(tensors, partial, header)
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(data)
             os.replace(partial, path)
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(f"can't write {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+        except OSError as error:
+            raise ConfigError(f"can't write {path}: {error.strerror or first_line(error)}") from None
         finally:
             if os.path.exists(partial):
                 partial.unlink()
-        self.learned.files.append(header["checksum"])
+        self.learned.files.append(checksum)
 
     def to_bytes(self, wanted: Callable[[str], bool]) -> tuple[bytes, str]:
         """A file with the salts that are `wanted`, and its checksum."""
-        tensors, header = self._contents(wanted)
-        return save(tensors, header), header["checksum"]
-
-    def load(self, path: Path) -> None:
-        if not os.path.isfile(path):
-            raise ConfigError(f"can't read {path}: it is {'a folder' if os.path.isdir(path) else 'not there'}")
-        with _explained(path), safe_open(path, "pt") as file:
-            self._check(path, header := file.metadata() or {}, path.stat().st_size)
-            self._merge(path, header, {name: file.get_tensor(name).clone() for name in file.keys()})  # noqa: SIM118
-        self.learned.unsaved = True
-
-    def load_bytes(self, data: bytes, name: str) -> None:
-        """The same for a file's bytes, from which the safetensors library reads no metadata."""
-        with _explained(name):
-            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-            self._check(name, header, len(data))
-            self._merge(name, header, load(data))
-
-    def _contents(self, wanted: Callable[[str], bool]) -> tuple[dict[str, Tensor], dict[str, str]]:
         contains = list(self.learned.files)
         records = [record for record in self.learned.records() if wanted(record.route.salt)]
         states = [{"kind": kind, **route._asdict(), "fields": packed.fields} for kind, route, packed in records]
@@ -77,7 +59,23 @@ class StateFiles:
             for name, tensor in record.packed.tensors.items()
         }
         header = {"format": _FORMAT, "version": str(VERSION), "model": next(iter(self.fingerprints(VERSION)))}
-        return tensors, {**header, "index": index, "checksum": _checksum(index, tensors)}
+        checksum = _checksum(index, tensors)
+        return save(tensors, {**header, "index": index, "checksum": checksum}), checksum
+
+    def load(self, path: Path) -> None:
+        if not os.path.isfile(path):
+            raise ConfigError(f"can't read {path}: it is {'a folder' if os.path.isdir(path) else 'not there'}")
+        with _explained(path), safe_open(path, "pt") as file:
+            self._check(path, header := file.metadata() or {}, path.stat().st_size)
+            self._merge(path, header, load(path.read_bytes()))
+        self.learned.unsaved = True
+
+    def load_bytes(self, data: bytes, name: str) -> None:
+        """The same for a file's bytes, from which the safetensors library reads no metadata."""
+        with _explained(name):
+            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+            self._check(name, header, len(data))
+            self._merge(name, header, load(data))
 
     def _check(self, path: Path | str, header: dict[str, str], nbytes: int) -> None:
         if header.get("format") != _FORMAT:

@@ -23,7 +23,7 @@ class Text:
     """A sequence of random tokens with a buffer of its own, and the stock model's logits for it."""
 
     def __init__(self, llm, length):
-        self.llm, self.tokens = llm, np.random.default_rng(length).integers(2, 700, length)
+        self.llm, self.tokens = llm, np.random.default_rng(length).integers(2, 300, length)
         self.kv, self.variant = llm._engine.cache.allocate(length), llm._engine.backend.variant(None, length)
         with torch.no_grad():
             self.stock = llm.model(torch.tensor(self.tokens, device=llm.model.device)[None]).logits[0]

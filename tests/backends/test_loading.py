@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from kvcomm import ConfigError, LLMChat, ModelError
-from kvcomm.backends.hf.random_model import RandomSource
+from kvcomm_agents.bench.random_model import RandomSource
 from tests.support import chat, logit_error, text, tiny_model, tokenizer
 
 

@@ -14,7 +14,8 @@ from kvcomm.chat import CallOptions, inputs_of
 from kvcomm.outputs import Prefill, Reply
 from kvcomm.policies import Anchor, Context, Learned, Plan, Policy, Prefix
 from kvcomm.reuse.divergence import KL_TOKENS
-from kvcomm.steps import Step, recording
+from kvcomm.steps import Step
+from kvcomm_agents.bench.profile import recording
 from kvcomm_agents.bench.reference import Reference
 from kvcomm_agents.bench.scoring import Score, replay_along
 from kvcomm_agents.bench.stock import check_comparable, run_stock

@@ -14,7 +14,6 @@ from typing import Any
 
 from kvcomm import KVCommError, LLMChat, Template
 from kvcomm.backends.hf.loading import resolve_placement
-from kvcomm.backends.hf.random_model import RandomSource
 from kvcomm.chat import inputs_of
 from kvcomm.engine.handover import HandOver
 from kvcomm.outputs import Reply
@@ -22,6 +21,7 @@ from kvcomm.policies import QCFuse
 from kvcomm.store import DiskStore, open_store, resolve_keys
 from kvcomm_agents.bench.machine import machine
 from kvcomm_agents.bench.prose import Passages, read_prose
+from kvcomm_agents.bench.random_model import RandomSource
 from kvcomm_agents.bench.workload import Sizes, Turn, Workload
 from kvcomm_agents.commands.options import open_chat
 

@@ -63,9 +63,9 @@ def speed(
     from kvcomm import LLMChat
     from kvcomm.backends.hf.configs import context_length
     from kvcomm.backends.hf.loading import ModelSource, resolve_placement, silence_transformers
-    from kvcomm.backends.hf.random_model import RandomSource
     from kvcomm.prompt.codec import ChatCodec
     from kvcomm_agents.bench.prose import read_prose
+    from kvcomm_agents.bench.random_model import RandomSource
     from kvcomm_agents.bench.speed import Extras, SpeedBench, seed_requests
     from kvcomm_agents.bench.speed_report import report, rows_of, summary_of
     from kvcomm_agents.bench.workload import Sizes, Workload

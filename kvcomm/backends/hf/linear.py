@@ -36,7 +36,8 @@ class HostLinear(nn.Linear):
 
     def _few(self, rows: Tensor) -> Tensor:
         """Reading the weights is all of the cost, so each thread takes a share of them."""
-        shares = _threads() if self.out_features % _threads() == 0 else gcd(self.out_features, _MOST_SHARES)
+        threads = torch.get_num_threads()
+        shares = threads if self.out_features % threads == 0 else gcd(self.out_features, _MOST_SHARES)
         output = torch.bmm(self.weight.view(shares, -1, self.in_features), rows.T.expand(shares, -1, -1))
         output = output.view(self.out_features, -1).T.contiguous()
         return output if self.bias is None else output.add_(self.bias)
@@ -90,11 +91,6 @@ def _suited_modules(model: Any) -> list[nn.Module]:
 def _can_pack(layer: nn.Linear) -> bool:
     """Weights that were made in inference mode keep no count of their changes."""
     return not layer.weight.is_inference()
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _threads() -> int:
-    return torch.get_num_threads()
 
 
 def _gains(module: nn.Module) -> TypeGuard[nn.Linear]:

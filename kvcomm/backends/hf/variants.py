@@ -23,22 +23,22 @@ class Variants:
     def __init__(self, model: Any, use_graphs: bool = False) -> None:
         self.model = unwrapped(model)
         check_causal(self.model)
-        self._length, self._switch = context_length(self.model.config), rope_switch(self.model.config)
-        self.capabilities = probe(self._runnable(), self._switch or self._length)
-        self._long = probe(long_view(self.model, self._switch), self._length) if self._switch else self.capabilities
+        self.architecture = type(self.model).__name__
+        self.name = str(getattr(self.model, "name_or_path", "") or self.architecture)
+        self.context_length, self._switch = context_length(self.model.config), rope_switch(self.model.config)
+        self.capabilities = probe(self._runnable(), self._switch or self.context_length)
+        self._long = (
+            probe(long_view(self.model, self._switch), self.context_length) if self._switch else self.capabilities
+        )
         if not self._long.layout.layers:  # a reply may cross the switch, and its sequence can't change its kind
             self.capabilities = replace(self._long, resumes=self._long.resumes and self.capabilities.resumes)
         self._capture = self._graph_capture() if use_graphs else None
         self.replays_graphs = self._capture is not None
         self._lock, self._spare_bytes = threading.Lock(), 0
-        self.forget()
+        self.close()
 
-    @property
-    def name(self) -> str:
-        return str(getattr(self.model, "name_or_path", "") or type(self.model).__name__)
-
-    def forget(self) -> None:
-        """Take the model as it is now for the plain one. Its views are made anew."""
+    def close(self) -> None:
+        """Let go of the model's views. Later variants take the model as it is then for the plain one."""
         with self._lock:
             self._known: dict[tuple[str, ...] | None, tuple[object, Variant]] = {}  # by adapters, with signatures
             self._loaded: tuple[str, ...] = ()  # the adapters that the model had at the last call
@@ -47,11 +47,11 @@ class Variants:
     def prepare(self, spare_bytes: int) -> None:
         """Make the variant without adapters now, so that no call waits for that. Only it has packed weights."""
         self._spare_bytes = spare_bytes
-        self.forget()
+        self.close()
         if not getattr(self.model, "peft_config", None):
-            self.select()
+            self.variant()
 
-    def select(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
+    def variant(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
         """For a prompt of `length` tokens, under `adapter`, or else under the adapters that are active now."""
         chosen = Adapters.choose(self.model, adapter)
         key, signature = (chosen.names, chosen.signature()) if chosen else (None, state_of(self.model))
@@ -66,6 +66,9 @@ class Variants:
             variant = self._known[key][1]
         return variant.beyond if variant.beyond and length > variant.longest else variant
 
+    def active_adapters(self) -> tuple[str, ...]:
+        return chosen.names if (chosen := Adapters.choose(self.model, None)) else ()
+
     def layout_for(self, length: int) -> KVLayout:
         return (self._long if self._switch and length > self._switch else self.capabilities).layout
 
@@ -75,9 +78,7 @@ class Variants:
 
     def _graph_capture(self) -> graphs.Capture | None:
         capture = graphs.capture_for(input_device(self.model))
-        if capture and not (
-            self.capabilities.ragged and len(self.capabilities.devices) == 1 and not is_offloaded(self.model)
-        ):
+        if capture and (not self.capabilities.ragged or len(self.capabilities.devices) > 1 or is_offloaded(self.model)):
             cause = "they need KV that can be moved, and all weights on one device"
             warnings.warn(f"this model runs without CUDA graphs: {cause}", stacklevel=1)
             return None
@@ -87,8 +88,8 @@ class Variants:
         beyond, found, long = None, self.capabilities, self._long
         if self._switch:
             forward = Forward(long_view(model, self._switch), long.layout, long.ragged)
-            beyond = Variant(f"{tag} long".lstrip(), long.layout, self._length, None, forward)
+            beyond = Variant(f"{tag} long".lstrip(), long.layout, self.context_length, None, forward)
         forward = Forward(with_host_linears(model, 0 if adapted else self._spare_bytes), found.layout, found.ragged)
         if self._capture and not adapted:
             forward.graphs = graphs.Graphs(forward.device, self._capture)
-        return Variant(tag, found.layout, self._switch or self._length, beyond, forward)
+        return Variant(tag, found.layout, self._switch or self.context_length, beyond, forward)
