@@ -1,4 +1,7 @@
-"""All that is public, found in the code, a line for each thing. `make api` writes it to tests/data/api.txt."""
+"""All that is public, found in the code, a line for each thing. `make api` writes it to tests/data/api.txt.
+
+What a release had is in that release's folder of tests/data, which nothing rewrites.
+"""
 
 import ast
 import inspect
@@ -6,13 +9,13 @@ import re
 import textwrap
 from dataclasses import is_dataclass
 from importlib import import_module
-from typing import get_origin, get_type_hints, is_typeddict
+from typing import Protocol, get_origin, get_type_hints, is_typeddict
 
 import typer
 from pydantic import BaseModel
 
 from kvcomm import LLMChat, config
-from kvcomm.cache.segment import SegmentMatch as Match
+from kvcomm.cache.segment import SegmentMatch
 from kvcomm.engine.engine import Stats
 from kvcomm.engine.learning import RouteStats
 from kvcomm.engine.request import Request
@@ -37,11 +40,23 @@ from kvcomm_agents.teams.team import Team
 from tests import support
 
 PACKAGES = ("kvcomm", "kvcomm.policies", "kvcomm.store", "kvcomm.transfer", "kvcomm_agents")
-# Users get these from calls, and never import or make them.
-RETURNED = (
-    *(Reply, Prefill, Report, Span, Stream, Request, Stats, RouteStats),
-    *(Route, Observation, Match, Outcome, Held, Selected),
-)
+# Users get these from calls, and never import or make them. So a class may be renamed, and keeps its name in the list.
+RETURNED = {
+    "Reply": Reply,
+    "Prefill": Prefill,
+    "Report": Report,
+    "Span": Span,
+    "Stream": Stream,
+    "Request": Request,
+    "Stats": Stats,
+    "RouteStats": RouteStats,
+    "Route": Route,
+    "Observation": Observation,
+    "Match": SegmentMatch,
+    "Outcome": Outcome,
+    "Held": Held,
+    "Selected": Selected,
+}
 PROTOCOLS = ("__enter__", "__iter__", "__len__", "_repr_html_")
 FORMATS = {
     "settings": config.FORMAT_VERSION,
@@ -68,9 +83,7 @@ def surface():
     for package in map(import_module, PACKAGES):
         for name in sorted(package.__all__):
             yield from exported(f"{package.__name__}.{name}", getattr(package, name))
-    for kind in RETURNED:
-        found = (f"{kind.__name__}.{member}" for member in members(kind))
-        yield from (f"returned {name}" for name in found)
+    yield from (f"returned {name}.{member}" for name, kind in RETURNED.items() for member in members(kind))
     yield from commands()
     yield from served()
     yield from (f"key {what} {field}" for what, model in KEYS.items() for field in fields(model))
@@ -82,7 +95,8 @@ def exported(name, value):
         yield f"def {name}{parameters(value)}" if callable(value) else f"constant {name} = {value!r}"
         return
     bases = [each for each in value.__mro__[1:] if each.__name__ in public_names() or issubclass(each, Exception)]
-    made = "" if is_typeddict(value) or issubclass(value, Exception | BaseModel) else parameters(value)
+    unmade = is_typeddict(value) or Protocol in value.__bases__ or issubclass(value, Exception | BaseModel)
+    made = "" if unmade else parameters(value)
     yield f"class {name}{made}" + (f" < {', '.join(each.__name__ for each in bases)}" if bases else "")
     inherited = {member for base in bases for member in members(base)}
     yield from (f"member {name}.{member}" for member in members(value) if member not in inherited)
@@ -103,7 +117,7 @@ def members(kind):
         names.update(
             vars(own), inspect.get_annotations(own), (n.attr for n in stored if ast.unparse(n.value) == "self")
         )
-    declared = fields(kind) if issubclass(kind, BaseModel) else []
+    declared = fields(kind, " (required)") if issubclass(kind, BaseModel) else []
     names -= {"model_config", *kind.model_fields} if declared else set()
     shown = sorted(name for name in names if not name.startswith("_") or name in PROTOCOLS)
     return [
@@ -128,9 +142,9 @@ def parameters(function):
     return str(inspect.Signature(found)).replace("Ellipsis", "...")
 
 
-def fields(model):
+def fields(model, required=""):
     def default(field):
-        return "" if field.is_required() else f" = {field.get_default(call_default_factory=True)!r}"
+        return required if field.is_required() else f" = {field.get_default(call_default_factory=True)!r}"
 
     return [name + default(field) for name, field in model.model_fields.items()]
 
