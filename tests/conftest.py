@@ -1,4 +1,14 @@
+# ruff: noqa: E402
+import gc
+import os
+
+# Before torch is imported, and for the programs that tests start too. Each core has a worker of its own, and threads
+# that wait for each other are many times slower on a busy machine.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_WAIT_POLICY="passive", TOKENIZERS_PARALLELISM="false")
+gc.disable()  # until the tests are collected
+
 import pytest
+import torch
 from hypothesis import settings
 
 from kvcomm import LLMChat
@@ -8,6 +18,43 @@ from tests.programs import RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+# These start first, so that no worker is left with one of them at the end.
+LONG_FILES = (
+    "tests/test_soak.py",
+    "tests/backends/test_families.py",
+    "tests/test_end_to_end.py",
+    "tests/test_notebooks.py",
+    "tests/serve/test_ray.py",
+    "tests/test_install.py",
+    "tests/serve/test_examples.py",
+)
+THREADED_FILES = ("tests/backends/test_linear.py",)  # of kernels that divide their work among torch's threads
+
+
+def file_of(item):
+    return item.nodeid.partition("::")[0]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: at for at, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(file_of(item), len(places)))
+
+
+def pytest_sessionstart(session):
+    if session.config.pluginmanager.has_plugin("dsession"):  # xdist's controller collects nothing
+        gc.enable()
+
+
+def pytest_collection_finish():
+    """What imports made stays to the end, and looking through it would be most of every collection of garbage."""
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def torch_threads(request):
+    torch.set_num_threads(2 if file_of(request.node) in THREADED_FILES else 1)
 
 
 @pytest.fixture
