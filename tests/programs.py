@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import redis
@@ -21,6 +22,21 @@ def program(name, package, *others):
     path = os.pathsep.join([os.environ.get("PATH", ""), f"{sys.prefix}/redis/bin"])
     found = (shutil.which(each, path=path) for each in (name, *others))
     return next(filter(None, found), None) or missing(f"{name}; on Debian: apt install {package}")
+
+
+def run_without_network(function, *arguments, environment=None):
+    """Calls a module's function in a new process, which has loopback alone and takes all its children with it."""
+    namespaces = ["--unshare-net", "--unshare-pid", "--die-with-parent", "--dev-bind", "/", "/", "--proc", "/proc"]
+    alone = [program("bwrap", "bubblewrap"), *namespaces]
+    if subprocess.run([*alone, "true"], check=False).returncode:
+        missing("a network namespace")
+    call = f"from {function.__module__} import {function.__name__} as function; function(*{arguments!r})"
+    options = {"cwd": Path(__file__).parents[1], "env": os.environ | (environment or {}), "timeout": 600}
+    subprocess.run([*alone, sys.executable, "-c", call], check=True, **options)
+
+
+def assert_no_network():
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
 
 
 def free_port():

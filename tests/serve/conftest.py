@@ -1,4 +1,6 @@
+import ssl
 import threading
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import httpx
@@ -13,6 +15,9 @@ from kvcomm.serve.settings import ServerSettings
 from tests.programs import eventually
 from tests.support import tiny_model
 
+# These servers speak plain HTTP, and each client would otherwise read all of the system's certificates.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 
 @dataclass
 class Served:
@@ -22,7 +27,8 @@ class Served:
     server: object
 
     def client(self, key="unused"):
-        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0)
+        http = openai.DefaultHttpxClient(verify=NO_CERTIFICATES)
+        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, http_client=http)
 
     def create(self, messages, key="unused", **options):
         options = {"model": "tiny", "temperature": 0, "max_tokens": 8, **options}
@@ -37,25 +43,31 @@ class Served:
         eventually(lambda: self.metric("queue_calls") == self.metric("open_requests") == 0)
 
 
-@pytest.fixture
-def serve(make_llm):
-    """Starts a real server on a thread. By default, its model never ends a reply by itself."""
-    running = []
-
-    def start(llm=None, **settings):
-        llm, listener = llm or make_llm(tiny_model(eos_token_id=10_000)), take_port("127.0.0.1", 0)
-        server = server_for(create_app(llm, ServerSettings(**{"names": ("tiny",), **settings})), grace=1)
-        listener.listen()
-        served = Served(llm, url_of(listener), httpx.Client(base_url=url_of(listener), timeout=60), server)
-        running.append((server, threading.Thread(target=server.run, args=[[listener]]), served))
-        running[-1][1].start()
-        return served
-
-    yield start
-    for server, thread, served in running:
-        served.http.close()
+@contextmanager
+def serving(llm, **settings):
+    """A real server, on a thread."""
+    listener = take_port("127.0.0.1", 0)
+    server = server_for(create_app(llm, ServerSettings(**{"names": ("tiny",), **settings})), grace=1)
+    listener.listen()
+    thread = threading.Thread(target=server.run, args=[[listener]])
+    thread.start()
+    try:
+        with httpx.Client(base_url=url_of(listener), timeout=60, verify=NO_CERTIFICATES) as http:
+            yield Served(llm, url_of(listener), http, server)
+    finally:
         server.should_exit = True
         thread.join()
+
+
+@pytest.fixture
+def serve(make_llm):
+    """Starts a server. By default, its model never ends a reply by itself."""
+
+    def start(llm=None, **settings):
+        return running.enter_context(serving(llm or make_llm(tiny_model(eos_token_id=10_000)), **settings))
+
+    with ExitStack() as running:
+        yield start
 
 
 @pytest.fixture

@@ -1,36 +1,61 @@
-"""The examples, with their real libraries, against SmolLM2-135M-Instruct."""
+"""The examples, with their real libraries. Those may report to their makers, so they run without a network."""
 
+import io
+import json
 import re
 import runpy
 import socket
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from kvcomm import LLMChat
-from tests.support import SMOLLM
+from tests.programs import assert_no_network, run_without_network
+from tests.serve.conftest import serving
+from tests.support import SMOLLM, tiny_model, tokenizer
+
+CALLS = {"openai_client": 2, "langgraph_team": 2, "autogen_chat": 8}
+
+
+def run_example(name):
+    connect, addresses = socket.socket.connect, set()
+    with (
+        LLMChat(tiny_model(eos_token_id=10_000), tokenizer()) as llm,
+        serving(llm, names=(SMOLLM,), max_new_tokens=12) as served,
+        patch.object(socket.socket, "connect", lambda self, to: addresses.add(to[0]) or connect(self, to)),
+        patch.object(sys, "argv", [name, served.url]),
+        redirect_stdout(io.StringIO()) as out,
+    ):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+        return {
+            "lines": out.getvalue().splitlines(),
+            "responses": served.metric("responses_total", status="200"),
+            "reused": served.metric("tokens_total", kind="reused"),
+            "addresses": sorted(addresses),
+        }
+
+
+def run_examples(path):
+    assert_no_network()
+    Path(path).write_text(json.dumps({name: run_example(name) for name in CALLS}))
 
 
 @pytest.fixture(scope="module")
-def real():
-    with LLMChat(SMOLLM, dtype="float32") as llm:
-        yield llm
+def runs(tmp_path_factory):
+    path = tmp_path_factory.mktemp("examples") / "runs.json"
+    run_without_network(run_examples, str(path))
+    return json.loads(path.read_text())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "calls"), [("openai_client", 2), ("langgraph_team", 2), ("autogen_chat", 8)])
-def test_an_example_reuses_kv_and_talks_to_no_other_server(serve, real, name, calls, monkeypatch, capsys):
-    real.engine.reset()
-    served, connect, addresses = serve(real, names=(SMOLLM,), max_new_tokens=12), socket.socket.connect, set()
-    monkeypatch.setattr(
-        socket.socket, "connect", lambda self, address: addresses.add(address[0]) or connect(self, address)
-    )
-    monkeypatch.setattr(sys, "argv", [name, served.url])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
-    lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == served.metric("responses_total", status="200") - (name == "openai_client") == calls
-    assert served.metric("tokens_total", kind="reused") > 50
-    assert addresses == {"127.0.0.1"}
+@pytest.mark.parametrize(("name", "calls"), CALLS.items())
+def test_an_example_reuses_kv_and_talks_to_no_other_server(runs, name, calls):
+    run = runs[name]
+    assert len(run["lines"]) == run["responses"] - (name == "openai_client") == calls
+    assert run["reused"] > 50
+    assert run["addresses"] == ["127.0.0.1"]
     if calls == 2:
-        assert int(re.match(r"\d+", lines[1])[0]) > 50
+        assert int(re.match(r"\d+", run["lines"][1])[0]) > 50

@@ -53,8 +53,9 @@ def test_wrong_flags_for_a_server_are_refused_before_anything_is_sent(kvcomm, co
 
 @pytest.mark.parametrize("command", ["speed", "serve"])
 def test_a_password_in_the_url_is_never_shown(kvcomm, model_folder, served, command):
+    brief = ["--warm-up", 0, *{"speed": ["--policy", "rotate"], "serve": ["--teams", 1]}[command]]
     with take_port("127.0.0.1", 0) as closed:
         for url, expected in ((served.url, 0), (url_of(closed), 1)):
             target = ["--url", url.replace("://", "://user:hunter2@"), "--served-name", "tiny"]
-            status, out, err = kvcomm("bench", command, "--model", model_folder, *target, *SIZES, "--json")
+            status, out, err = kvcomm("bench", command, "--model", model_folder, *target, *SIZES, *brief, "--json")
             assert (status, "hunter2" in out + err) == (expected, False), err

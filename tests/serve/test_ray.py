@@ -7,7 +7,6 @@ alone, and in a process namespace, which ends all of Ray's processes with them.
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 from collections import defaultdict
@@ -29,7 +28,7 @@ from kvcomm import KVCommError, LLMChat
 from kvcomm.serve.replica import Replica
 from kvcomm.serve.settings import ClusterConfig
 from kvcomm_agents.bench.server import started_server
-from tests.programs import eventually, missing, program
+from tests.programs import assert_no_network, eventually, run_without_network
 from tests.support import chat, stock_tokens, text
 
 ROOT = Path(__file__).parents[2]
@@ -44,17 +43,13 @@ def test_the_shipped_config_is_one_that_ray_serve_takes():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["check_replicas", "check_cluster"])
 def test_on_ray(model_folder, name):
-    namespaces = ["--unshare-net", "--unshare-pid", "--die-with-parent", "--dev-bind", "/", "/", "--proc", "/proc"]
-    alone = [program("bwrap", "bubblewrap"), *namespaces]
-    if subprocess.run([*alone, "true"], check=False).returncode:
-        missing("a network namespace")
-    check = f"from tests.serve.test_ray import {name}; {name}({model_folder!r})"
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)} if name == "check_cluster" else {}
-    subprocess.run([*alone, sys.executable, "-c", check], check=True, cwd=ROOT, timeout=600, env=os.environ | token)
+    run_without_network(globals()[name], model_folder, environment=token)
 
 
 def check_cluster(folder):
     """The shipped config, on a Ray that was running before, with less hardware."""
+    assert_no_network()
     head = [f"{sys.prefix}/bin/ray", "start", "--head", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
     with TemporaryDirectory() as scratch:
         subprocess.run([*head, "--disable-usage-stats"], check=True, stdout=subprocess.DEVNULL)
@@ -78,7 +73,7 @@ def check_cluster(folder):
 
 
 def check_replicas(folder):
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
+    assert_no_network()
     flags = ["--model", folder, "--alias", "tiny", "--replicas", "2", "--replica-cpus", "1", "--admin-key", "root"]
     with started_server(flags) as (url, server), LLMChat(folder) as stock:
         client, root = openai.OpenAI(base_url=url, api_key="root", max_retries=0), url.removesuffix("/v1")
