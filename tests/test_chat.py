@@ -150,6 +150,7 @@ def test_an_unknown_keyword_is_a_type_error(llm):
         llm.generate(MESSAGES, max_tokens=3)
 
 
+@pytest.mark.slow
 def test_the_library_logs_nothing_until_asked_and_exits_cleanly_in_mid_reply(model_folder):
     program = (
         "import sys, kvcomm\n"

@@ -23,33 +23,43 @@ QUESTION = (
 
 
 @pytest.fixture(scope="module")
-def real():
+def loaded():
+    """While it is open, every chat that names this model shares its weights."""
     with LLMChat(SMOLLM, dtype="float32") as llm:
         yield llm
+
+
+@pytest.fixture
+def real(loaded):
+    """With nothing that an earlier test left in its engine."""
+    loaded.engine.reset()
+    return loaded
 
 
 def ask(system, question=QUESTION):
     return [{"role": "system", "content": system}, {"role": "user", "content": question}]
 
 
-@pytest.mark.parametrize("policy", ["dense", "prefix"])
-def test_exact_policies_give_the_stock_tokens_and_logits(real, policy):
+@pytest.mark.parametrize("policy", [pytest.param("dense", marks=pytest.mark.slow), "prefix"])
+def test_exact_policies_give_the_stock_tokens_and_logits(loaded, policy):
     for question in (QUESTION, QUESTION + " Be brief.", "Say hello."):
         messages = ask("You solve problems.", question)
-        assert logit_error(real, messages, policy=policy, salt=policy) < 1e-3
-        reply = real.generate(messages, policy=policy, salt=policy, max_new_tokens=24)
-        assert reply.token_ids == stock_tokens(real, messages, 24)
+        assert logit_error(loaded, messages, policy=policy, salt=policy) < 1e-3
+        reply = loaded.generate(messages, policy=policy, salt=policy, max_new_tokens=24)
+        assert reply.token_ids == stock_tokens(loaded, messages, 24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [1, 500, 8000])
-def test_moved_keys_are_the_stock_models_at_that_offset(real, offset):
-    ids, near, far = stock_ids(real.tokenizer, ask("You solve problems.")), DynamicCache(), DynamicCache()
-    stock_pass(real.model, ids.to(real.model.device), near)
-    stock_pass(real.model, ids.to(real.model.device), far, offset)
-    for found, wanted in zip(real.engine.apply_rotary_pos_emb(near, offset).layers, far.layers, strict=True):
+def test_moved_keys_are_the_stock_models_at_that_offset(loaded, offset):
+    ids, near, far = stock_ids(loaded.tokenizer, ask("You solve problems.")), DynamicCache(), DynamicCache()
+    stock_pass(loaded.model, ids.to(loaded.model.device), near)
+    stock_pass(loaded.model, ids.to(loaded.model.device), far, offset)
+    for found, wanted in zip(loaded.engine.apply_rotary_pos_emb(near, offset).layers, far.layers, strict=True):
         assert error(found.keys, wanted.keys) < 1e-3 * float(wanted.keys.abs().max())
 
 
+@pytest.mark.slow
 def test_an_agent_answers_from_text_that_it_never_computed(real):
     facts = "The ferry leaves the harbour at noon. The captain's dog is called Biscuit. Tickets are sold on board only."
     real.prefill(ask("You take notes.", facts))
@@ -59,6 +69,7 @@ def test_an_agent_answers_from_text_that_it_never_computed(real):
     assert "Biscuit" in reply.text
 
 
+@pytest.mark.slow
 def test_kvcomm_run_takes_the_math_team_through_a_question(real, capsys):
     assert main(["run", "math", "--question", QUESTION, "--policy", "rotate", "--max-new-tokens", "24", "--json"]) == 0
     calls = json.loads(capsys.readouterr().out)["calls"]
@@ -83,7 +94,6 @@ def test_the_python_that_sets_up_its_own_engine_runs_and_its_assertions_hold(pag
 def test_the_python_in_the_docs_runs(real, page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    real.engine.reset()
     exec(python_in(page), names)
     assert names["llm"].engine.stats()["reused_tokens"] > 0
     assert capsys.readouterr().out
@@ -100,6 +110,7 @@ def readme_commands(start):
     return [shlex.split(each[1], comments=True) for each in found if each]
 
 
+@pytest.mark.slow
 def test_every_kvcomm_run_of_the_readme_runs(real, kvcomm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "questions.jsonl").write_text(json.dumps({"question": QUESTION}))
@@ -118,7 +129,7 @@ def test_every_make_of_the_readme_has_its_target():
 
 
 @pytest.mark.slow
-def test_the_demo_reuses_in_every_call_after_the_first(capsys):
+def test_the_demo_reuses_in_every_call_after_the_first(real, capsys):
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
     assert re.findall(r"all .* (\d) of 3", out) == ["0", "2"]

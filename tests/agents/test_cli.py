@@ -261,6 +261,7 @@ def test_code_runs_only_when_it_is_allowed(kvcomm, tmp_path, model_folder, sandb
     assert kvcomm(*run, "--run-code")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_terminal_without_unicode_gets_escapes(team):
     command = [Path(sys.executable).with_name("kvcomm"), "run", team(), "--question", "Zoë"]
     done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "ascii"}, timeout=120)

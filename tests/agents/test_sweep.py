@@ -14,6 +14,7 @@ from filelock import FileLock
 from kvcomm import ConfigError, InvalidRequest
 from kvcomm.policies import Plan, Policy, Reuse
 from kvcomm_agents import Results, sweep
+from kvcomm_agents.cli import main
 from kvcomm_agents.estimates import Mean
 from kvcomm_agents.sandbox import SandboxError
 from kvcomm_agents.sweeps.journal import Journal
@@ -33,11 +34,24 @@ def write_questions(path, count, **changed):
     return path
 
 
+def command_in(folder, model_folder):
+    (folder / "pair.yaml").write_text(json.dumps({**TEAM, "model": model_folder}))
+    questions = write_questions(folder / "q.jsonl", 4)
+    return ["bench", "sweep", "--input", questions, "--team", folder / "pair.yaml", "--out", folder / "out.jsonl"]
+
+
 @pytest.fixture
 def command(tmp_path, model_folder):
-    (tmp_path / "pair.yaml").write_text(json.dumps({**TEAM, "model": model_folder}))
-    questions = write_questions(tmp_path / "q.jsonl", 4)
-    return ["bench", "sweep", "--input", questions, "--team", tmp_path / "pair.yaml", "--out", tmp_path / "out.jsonl"]
+    return command_in(tmp_path, model_folder)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, model_folder):
+    """A command that has run, and its results."""
+    folder = tmp_path_factory.mktemp("finished")
+    command = [*map(str, command_in(folder, model_folder)), "--policy", "rotate"]
+    assert main(command) == 0
+    return command, folder / "out.jsonl"
 
 
 def summaries(result):
@@ -133,12 +147,11 @@ def test_a_killed_run_resumes_with_every_result_once(kvcomm, command, tmp_path):
 
 
 @pytest.mark.parametrize(("rows", "extra"), [(0, 9), (1, 0), (2, -1), (2, 3), (4, 200)])
-def test_a_file_that_is_cut_anywhere_resumes(kvcomm, command, tmp_path, rows, extra):
-    command, out = [*command, "--policy", "rotate"], tmp_path / "out.jsonl"
-    kvcomm(*command)
-    whole, content = keys(out), out.read_bytes()
+def test_a_file_that_is_cut_anywhere_resumes(kvcomm, finished, tmp_path, rows, extra):
+    (command, first), out = finished, tmp_path / "out.jsonl"
+    whole, content = keys(first), first.read_bytes()
     out.write_bytes(content[: sum(map(len, content.splitlines(True)[:rows])) + extra])
-    assert kvcomm(*command)[0] == 0
+    assert kvcomm(*command, "--out", out)[0] == 0
     assert keys(out) == whole
 
 
