@@ -8,20 +8,19 @@ import inspect
 import re
 import textwrap
 from dataclasses import is_dataclass
+from enum import Enum
 from importlib import import_module
 from typing import Protocol, get_origin, get_type_hints, is_typeddict
 
 import typer
-from kvcomm.engine.learning import RouteStats
-from kvcomm.engine.request import Request
-from kvcomm.reuse.observation import Observation, Route
 from pydantic import BaseModel
 
 from kvcomm import LLMChat, config
-from kvcomm.cache.segment import SegmentMatch
-from kvcomm.engine.engine import Stats
+from kvcomm.cache.transaction import Request
+from kvcomm.engine.stats import AnchorStats, RouteStats, Stats
 from kvcomm.engine.stream import Stream
 from kvcomm.outputs import Prefill, Reply, Report, Span
+from kvcomm.policies import Finding, KVView, Match, Route
 from kvcomm.reuse import statefile
 from kvcomm.serve import cache_routes
 from kvcomm.serve.app import create_app
@@ -51,8 +50,8 @@ RETURNED = {
     "Stats": Stats,
     "RouteStats": RouteStats,
     "Route": Route,
-    "Observation": Observation,
-    "Match": SegmentMatch,
+    "Observation": AnchorStats,
+    "Match": Match,
     "Outcome": Outcome,
     "Held": Held,
     "Selected": Selected,
@@ -96,7 +95,7 @@ def exported(name, value):
         return
     bases = [each for each in value.__mro__[1:] if each.__name__ in public_names() or issubclass(each, Exception)]
     unmade = is_typeddict(value) or Protocol in value.__bases__ or issubclass(value, Exception | BaseModel)
-    made = "" if unmade else parameters(value)
+    made = "" if unmade or value in (Finding, KVView) or issubclass(value, Enum) else parameters(value)
     yield f"class {name}{made}" + (f" < {', '.join(each.__name__ for each in bases)}" if bases else "")
     inherited = {member for base in bases for member in members(base)}
     yield from (f"member {name}.{member}" for member in members(value) if member not in inherited)

@@ -20,7 +20,7 @@ def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on
     # Loaded here, because a chat that names the model would share the engine of any that another test has open.
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
     with LLMChat(model, AutoTokenizer.from_pretrained(SMOLLM), config={"memory": "300MB"}, policy="anchor") as llm:
-        passages = Passages(read_prose(None), llm._codec)
+        passages = Passages(read_prose(None), llm._inputs.codec)
 
         def speak(agent, messages, request):
             reply = llm.replay(messages, passages.take(sizes.randint(16, 40)), agent=agent.name, request=request)

@@ -58,7 +58,7 @@ class AuditJob(Job):
 
     def steps(self) -> Steps[None]:
         audit, learned, length = self._audit, self._engine.learned, len(self._prompt)
-        if not audit.is_due():
+        if audit.is_due and not audit.is_due():
             return
         dense = self._served
         if (start := self._approximate) is not None:

@@ -116,7 +116,7 @@ class Audit:
 
     routes: Iterable[Route]  # whose figures in `stats()` it counts in
     learn: Callable[[KVView, Finding], Iterable[Update[Any]]] | None = None  # it is given the prompt's true KV
-    is_due: Callable[[], bool] = lambda: True  # asked when its turn comes, since other audits may have run meanwhile
+    is_due: Callable[[], bool] | None = None  # asked when its turn comes, since other audits may have run meanwhile
     trial: "Callable[[Context], Plan] | None" = None  # a plan to judge in place of the one that was served
 
     def __post_init__(self) -> None:

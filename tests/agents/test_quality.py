@@ -41,7 +41,7 @@ def test_a_scored_call_replies_as_generate_does_and_its_kl_is_the_stock_models_f
         llm.prefill(chat(1, text(seed)))
         messages, requests = chat(2, text(seed), text("tail", 3 + 9 * seed)), [llm.request() for _ in range(4)]
         options = [{"policy": policy, "request": request} for request in requests]
-        reference = references.to(llm._codec.encode_chat(messages).tokens, 40)
+        reference = references.to(llm._inputs.codec.encode_chat(messages).tokens, 40)
         assert reference.reply.tolist() == stock_tokens(llm, messages, 40)
         reply, logits = generate_along(llm, messages, reference.reply, 40, **options[0])
         assert reply.token_ids == llm.generate(messages, max_new_tokens=40, **options[1]).token_ids

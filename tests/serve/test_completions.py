@@ -221,7 +221,7 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(served, stream):
 
 
 def test_a_body_past_a_limit_is_refused_before_it_is_tokenised(served, monkeypatch):
-    monkeypatch.setattr(served.llm._codec, "encode_chat", lambda *_: pytest.fail("it was tokenised"))
+    monkeypatch.setattr(served.llm._inputs.codec, "encode_chat", lambda *_: pytest.fail("it was tokenised"))
     message = {"role": "user", "content": "x"}
 
     def nested(depth):

@@ -14,6 +14,7 @@ import openai
 import pytest
 from loguru import logger
 
+from kvcomm.engine.audit import AuditJob
 from kvcomm_agents.bench.clients import Call, Run
 from kvcomm_agents.bench.serve_report import figures
 from kvcomm_agents.bench.server import started_server
@@ -26,7 +27,7 @@ LONG = 1800
 def test_concurrent_calls_are_batched_and_each_gets_the_stock_tokens(served):
     prompts, sizes = [chat(seed, text(seed, 20 * seed + 5)) for seed in range(8)], []
     wanted = [tokenizer().decode(stock_tokens(served.llm, each, 100), skip_special_tokens=True) for each in prompts]
-    served.llm.model.lm_head.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    served.llm.model.lm_head.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].shape[1]))
     client, options = (
         served.client(),
         {"model": "tiny", "temperature": 0, "max_tokens": 100, "extra_body": {"policy": "prefix"}},
@@ -55,9 +56,9 @@ def test_a_full_queue_is_a_429_until_a_place_is_free(serve):
 @pytest.mark.parametrize("when", ["waiting", "decoding"])
 def test_a_client_that_leaves_cancels_its_call_and_leaves_nothing(served, stream, when):
     going, passes, buffers = threading.Event(), [], []
-    executor = served.llm.engine._executor
-    opened = executor.open
-    executor.open = lambda *arguments: (sequence := opened(*arguments), buffers.append(weakref.ref(sequence)))[0]
+    cache = served.llm._engine.cache
+    allocate = cache.allocate
+    cache.allocate = lambda *arguments: (kv := allocate(*arguments), buffers.append(weakref.ref(kv.buffer)))[0]
 
     def hold(*_):
         passes.append(1)
@@ -125,30 +126,30 @@ def test_calls_that_outlast_a_shutdowns_grace_get_errors_in_the_usual_shape(serv
         assert whole.exception().status_code == 503
 
 
-def test_overdue_audits_delay_a_reply_by_one_chunk_more_than_the_call_took(served, monkeypatch):
-    backlog, chunks = served.llm.engine._worker.backlog, []
+def test_no_reply_waits_for_an_audit_that_never_ends(served, monkeypatch):
+    chunks = []
 
-    def hour_long_chunk(gives_way):
-        chunks.append(1)
-        backlog.seconds += 3600
+    def endless(audit):
+        while True:
+            chunks.append((yield audit._rows(audit._served, audit._prompt, 0, 0)))
 
-    monkeypatch.setattr(served.llm.engine._worker, "_rest", lambda: time.sleep(0.001))
-    monkeypatch.setattr(type(backlog), "__bool__", lambda _: len(chunks) < 100)
-    monkeypatch.setattr(backlog, "step", hour_long_chunk)
-    for _ in range(7):
-        served.create(chat(1, "bam"))
-    assert len(chunks) == 3
+    monkeypatch.setattr(AuditJob, "steps", endless)
+    for seed in range(9):
+        assert served.create(chat(seed, text(1, 150))).usage.completion_tokens == 8
+    eventually(lambda: chunks)
+    assert served.llm._engine.audits.running
 
 
 @pytest.mark.slow
-def test_32_clients_of_which_some_hang_up_leave_no_state_and_starve_no_audit(serve, make_llm, kvcomm, model_folder):
+def test_32_clients_of_which_some_hang_up_leave_no_state_and_starve_no_audit(
+    serve, make_llm, kvcomm, model_folder, monkeypatch
+):
     served = serve(make_llm(tiny_model(), config={"memory": "20MB"}))
     sizes = ["--system-tokens", 20, "--input-tokens", 200, "--reply-tokens", 12, "--warm-up", 0, "--requests", 2]
-    pause = served.llm.engine._worker._rest
-    served.llm.engine._worker._rest = lambda: threading.Event().wait(0.001)  # so that no audit has idle time
+    monkeypatch.setattr("kvcomm.engine.scheduler._PAUSE", 3600)  # so that no audit waits for a pause and gets one
     target = ["--url", served.url, "--model", model_folder, "--served-name", "tiny"]
     status, out, err = kvcomm("bench", "serve", *target, "--teams", 32, "--hang-up", 0.1, *sizes, "--json")
-    audits, served.llm.engine._worker._rest = served.llm.engine.stats()["audits"], pause
+    audits = served.llm.engine.stats()["audits"]
     assert status == 0, err
     row = json.loads(out)
     assert row["outcomes"].keys() == {"200", "hung up"}

@@ -8,7 +8,8 @@ from math import exp, log, sqrt
 from statistics import fmean
 
 import pytest
-from kvcomm.reuse.estimator import Finding, KLEstimator, exposure
+
+from kvcomm.policies.learned.estimator import KLEstimator, residual_error
 
 # The truth: the part of a call's KL that is left when a share of its tokens is recomputed.
 CURVES = {
@@ -48,16 +49,16 @@ def least_share(is_enough):
 
 
 def simulate(curve, rates, max_kl, seed, most_share=MOST_SHARE):
-    """Returns each call's share recomputed, KL, and whether it was audited. `exposure` only plans."""
+    """Returns each call's share recomputed, KL, and whether it was audited. `residual_error` only plans."""
     noise, estimator, calls = random.Random(seed), KLEstimator(), []
     for rate in rates:
         estimator = estimator.after_call(novel=False)
-        share = least_share(lambda share, expected=estimator.rate: expected * exposure(share, 9) < max_kl)
+        share = least_share(lambda share, expected=estimator.rate: expected * residual_error(share, 9) < max_kl)
         served = share <= most_share
         share = share if served else TRIAL_SHARE
         kl = rate * curve(share) * noise.gammavariate(1.5, 1 / 1.5)
         if audited := estimator.is_due(tight=served and share > 0, haste=noise.uniform(0.75, 1.25)):
-            estimator = estimator.after_audit(Finding(kl, 1, exposure(share, 9), served=served))
+            estimator = estimator.after_audit(kl, residual_error(share, 9))
         calls.append((share, kl, audited) if served else (1, 0, audited))
     return calls
 
@@ -118,22 +119,22 @@ def test_harder_traffic_is_noticed_by_the_next_audits(curve):
 
 
 def test_merged_ledgers_weigh_no_more_than_fading_allows():
-    one = KLEstimator().after_audit(Finding(0.01, 1, 0.5, served=True))
+    one = KLEstimator().after_audit(0.01, 0.5)
     many = sum([one] * 99, one)
-    assert (many.weight, many.products / many.squares, many.tally.audits) == pytest.approx((20, 0.02, 100))
+    assert (many.weight, many.products / many.squares, many.audits) == pytest.approx((20, 0.02, 100))
 
 
 def pool_of(*kls):
     pool = KLEstimator()
     for kl in kls:
-        pool = pool.after_audit(Finding(kl, 1, 1, served=True), pooled=True)
+        pool = pool.after_audit(kl, 1, pooled=True)
     return pool
 
 
 def test_a_new_route_starts_from_the_pools_rate_and_is_still_audited_soon():
     borrowed = KLEstimator().borrowing(pool_of(*[0.01] * 30))
     assert 0.01 < borrowed.rate < 0.015 < KLEstimator().borrowing(KLEstimator()).rate == KLEstimator().rate
-    assert borrowed.tally.audits == 0
+    assert borrowed.audits == 0
     calls = 0
     while not borrowed.is_due(tight=False, haste=1):
         borrowed, calls = borrowed.after_call(novel=False), calls + 1
@@ -141,7 +142,7 @@ def test_a_new_route_starts_from_the_pools_rate_and_is_still_audited_soon():
 
 
 def test_a_route_that_is_harder_than_the_pool_says_drops_what_it_borrowed():
-    own = KLEstimator().borrowing(pool_of(*[0.01] * 30)).after_audit(Finding(0.04, 1, 1, served=True))
+    own = KLEstimator().borrowing(pool_of(*[0.01] * 30)).after_audit(0.04, 1)
     assert own.rate > 0.04
 
 
