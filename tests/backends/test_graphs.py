@@ -40,7 +40,7 @@ def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
     for seed, words in enumerate((40, 45, 43, 600, 38)):  # the fourth outgrows the buffer, and the fifth follows it
         for messages in (chat(1, text(seed, words)), chat(2, "bam", text(seed, words), "dam?")):
             assert error(graphed.prefill(messages).logits, plain.prefill(messages).logits) < 1e-4
-    assert len(graphed.replays) == 9 > len(graphed.captures)
+    assert len(graphed.replays) == 10 > len(graphed.captures)  # each prompt's last chunk
 
 
 def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_call_that_left_nans(traced):
@@ -50,7 +50,7 @@ def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_c
     reply = llm.generate(messages, max_new_tokens=24)
     assert reply.report.prompt_tokens < 512 < reply.report.prompt_tokens + 20
     assert reply.token_ids == stock_tokens(llm, messages, 24)
-    assert (len(llm.captures), len(llm.replays)) == (2, 23)
+    assert (len(llm.captures), len(llm.replays)) == (2 + 2, 2 + 23)  # the prompts' last chunks, and the steps
 
 
 @pytest.mark.parametrize("policy", [CacheBlend(0.2), Learned(100)])

@@ -64,22 +64,19 @@ class Forward:
                 raise Interrupted
 
         with suppress(_Done):
-            return (
-                self.together(items, after_write)
-                if self.ragged and not first.capture
-                else [self.alone(first, after_write)]
-            )
+            if self.ragged and not first.capture:
+                return self.together(items, after_write)
+            return [self.alone(first, after_write)]
         return [torch.empty(0, 0)] * len(items)
 
     @torch.inference_mode()
     def together(self, items: Sequence[BatchItem], after_write: Callable[[int], object]) -> list[Tensor]:
         """The ragged pass: all rows go through the model as one sequence, and only attention tells them apart."""
         batch = RaggedBatch(self.layout, items, self.device, after_write)
+        cache = BufferCache(self.layout, batch.write, batch.longest)
+        arguments = {"attention_mask": batch.placeholder, "kvcomm_attend": batch.attend}
         with own_attention(self._config):
-            arguments = {"attention_mask": batch.placeholder, "kvcomm_attend": batch.attend}
-            logits, _ = self._call(
-                BufferCache(self.layout, batch.write, batch.longest), batch.inputs, batch.wanted, arguments
-            )
+            logits, _ = self._call(cache, batch.inputs, batch.wanted, arguments)
         batch.check_attended()
         return list(logits.split([item.logits for item in items]))
 
@@ -95,7 +92,7 @@ class Forward:
             return item.kv.buffer.read(layer, 0, end)
 
         cache = BufferCache(self.layout, write, claimed_length or start)
-        if scattered or item.capture:
+        if scattered or item.capture or (start and len(item) > 1 and self.layout.movable):
             return self._masked(cache, inputs, item.logits, end, _capturing(item) if item.capture else None)
         return self._call(cache, inputs, item.logits, {})[0]
 
@@ -129,14 +126,8 @@ class Forward:
         """`keep` is a number of last rows, or the indexes of rows."""
         optional = {"position_ids": inputs[1:], "logits_to_keep": keep if isinstance(keep, Tensor) else max(keep, 1)}
         accepted = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self.model(
-            input_ids=inputs[:1],
-            use_cache=True,
-            return_dict=True,
-            **{self._cache_argument: cache},
-            **accepted,
-            **arguments,
-        )
+        arguments = {**arguments, **accepted, self._cache_argument: cache}
+        output = self.model(input_ids=inputs[:1], use_cache=True, return_dict=True, **arguments)
         logits = output.logits[0]
         if not isinstance(keep, Tensor):
             logits = logits[max(0, len(logits) - keep) :]
@@ -154,9 +145,8 @@ def _capturing(item: BatchItem) -> Attend:
 
     def attend(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         assert item.capture
-        output = item.capture.attend(
-            layer := next(layers), item.positions, query, key, value, mask, options.get("scaling")
-        )
+        layer, scale = next(layers), options.get("scaling")
+        output = item.capture.attend(layer, item.positions, query, key, value, mask, scale)
         if layer == item.last_layer:
             raise _Done
         return output
