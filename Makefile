@@ -33,7 +33,7 @@ test-slow: install .venv/redis
 test-oldest: export PYTHONPATH = $(CURDIR)/.venv/oldest
 test-oldest: .venv/oldest .venv/redis
 	$(BIN)/python -c "import transformers; assert transformers.__version__.startswith('5.17.')"
-	$(PYTEST) -m "not slow" tests/backends tests/cache tests/prompt tests/engine/test_state.py \
+	$(PYTEST) -m "heavy or not slow" tests/backends tests/cache tests/prompt tests/engine/test_state.py \
 		tests/store/test_engine.py tests/agents/test_check.py
 
 .venv/oldest: .venv/installed

@@ -51,7 +51,10 @@ def test_a_scored_call_replies_as_generate_does_and_its_kl_is_the_stock_models_f
             assert Score.of(reference, found).kl == pytest.approx(wanted, rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize(("workload", "calls"), [("gsm8k", 6), ("document", 6), ("hotpotqa", 3)])
+@pytest.mark.parametrize(
+    ("workload", "calls"),
+    [*(pytest.param(name, 6, marks=pytest.mark.slow) for name in ("gsm8k", "document")), ("hotpotqa", 3)],
+)
 def test_every_policy_is_scored_on_every_workload(bench, workload, calls):
     status, out, _ = bench(workload, "--json")
     rows = [json.loads(line) for line in out.splitlines()]
@@ -64,6 +67,7 @@ def test_every_policy_is_scored_on_every_workload(bench, workload, calls):
     assert found["prefix"]["warm_reused_share"]["value"] == 0 < 0.7 < found["rotate"]["warm_reused_share"]["value"]
 
 
+@pytest.mark.slow
 def test_a_policy_scores_the_same_whatever_runs_beside_it(bench):
     def scores(policies):
         rows = map(json.loads, bench("gsm8k", "--json", "--policy", policies)[1].splitlines())
