@@ -1,25 +1,38 @@
-"""The process's memory over a long run of SmolLM2-135M-Instruct."""
+"""The process's memory over a long run, with as much KV as a real model has and far less to compute."""
 
 import random
 
 import psutil
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from kvcomm import LLMChat
+from kvcomm.policies import Anchor
 from kvcomm_agents.bench.prose import Passages, read_prose
 from kvcomm_agents.teams.meeting import meet
 from kvcomm_agents.teams.team import Team
-from tests.support import SMOLLM
+from tests.support import SMOLLM, tiny_model
+
+# 46 kB of KV a token, as in SmolLM2-135M, and linear layers just large enough for kvcomm's own kernels.
+SIZES = {
+    "num_hidden_layers": 10,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 9,
+    "head_dim": 64,
+    "hidden_size": 144,
+    "intermediate_size": 512,
+    "initializer_range": 0.05,
+}
+GATE = Anchor(threshold=0.6)  # random weights tell texts apart less, so the default gate would seldom open
 
 
 @pytest.mark.slow
 def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on():
     team, sizes, process = Team.find("math"), random.Random(0), psutil.Process()
     held, resident, reusing = [], [], []
-    # Loaded here, because a chat that names the model would share the engine of any that another test has open.
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
-    with LLMChat(model, AutoTokenizer.from_pretrained(SMOLLM), config={"memory": "300MB"}, policy="anchor") as llm:
+    words = AutoTokenizer.from_pretrained(SMOLLM)
+    model = tiny_model(vocab_size=len(words), max_position_embeddings=8192, **SIZES)
+    with LLMChat(model, words, config={"memory": "300MB"}, policy=GATE) as llm:
         passages = Passages(read_prose(None), llm._codec)
 
         def speak(agent, messages, request):
