@@ -180,6 +180,7 @@ def test_no_salt_passes_for_an_adapter(make_llm):
         assert llm.prefill(chat(1, A), adapter="__base__", salt=salt).report.exact_tokens < 1
 
 
+@pytest.mark.heavy
 def test_what_an_adapter_learned_is_found_by_another_process_and_not_by_other_weights(make_llm, tmp_path):
     program = (
         "from kvcomm import LLMChat; from tests import support; from tests.backends.test_adapters import adapted\n"

@@ -35,6 +35,7 @@ def traced(make_llm, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.heavy
 def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
     plain, graphed = make_llm(build(family), policy="rotate"), traced(build(family), policy="rotate")
     for seed, words in enumerate((40, 45, 43, 600, 38)):  # the fourth outgrows the buffer, and the fifth follows it
@@ -54,6 +55,7 @@ def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_c
 
 
 @pytest.mark.parametrize("policy", [CacheBlend(0.2), Learned(100)])
+@pytest.mark.heavy
 def test_probes_and_audits_are_not_replayed(make_llm, traced, policy):
     found, wanted = (
         train(llm, range(2), policy=policy)[-1][1] for llm in (traced(tiny_model()), make_llm(tiny_model()))

@@ -34,6 +34,7 @@ def offloaded(folder, scratch, places):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3, YaRN"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.05)])
+@pytest.mark.heavy
 def test_every_policy_gives_in_half_precision_what_it_gives_in_fp32(make_llm, family, dtype, tolerance):
     full, half = (make_llm(build(family, initializer_range=0.05).to(each)) for each in (torch.float32, dtype))
     wanted = under_every_policy(full)
@@ -63,6 +64,7 @@ def test_in_bf16_a_segment_is_the_same_after_100_reuses(make_llm, policy):
 @pytest.mark.parametrize(
     "places", [["cpu", "cpu", "disk", "disk", "cpu", "cpu"], ["disk", "disk", "cpu", *["disk"] * 3]]
 )
+@pytest.mark.heavy
 def test_offloaded_layers_change_nothing(make_llm, llm, model_folder, tmp_path, places):
     spread, wanted = make_llm(offloaded(model_folder, tmp_path, places)), under_every_policy(llm)
     assert any(weight.is_meta for weight in spread.model.parameters())

@@ -221,6 +221,7 @@ def test_another_salt_is_a_miss_in_every_tier_and_stays_out_of_paths(worker, tmp
     assert not list(tmp_path.parent.rglob("*escaped*"))
 
 
+@pytest.mark.heavy
 def test_another_process_with_another_hash_seed_that_never_closes_its_chat_is_a_hit(worker, tmp_path):
     """Starting Python is slow, so this process also checks what is imported only on demand."""
     program = f"""
