@@ -29,17 +29,6 @@ LONG_FILES = (
     "tests/test_install.py",
     "tests/serve/test_examples.py",
 )
-# Slow tests that `make test-oldest` runs too, where it runs their files.
-HEAVY_TESTS = (
-    "test_every_policy_gives_in_half_precision_what_it_gives_in_fp32",
-    "test_offloaded_layers_change_nothing",
-    "test_replayed_passes_give_what_plain_ones_give",
-    "test_probes_and_audits_are_not_replayed",
-    "test_what_an_adapter_learned_is_found_by_another_process_and_not_by_other_weights",
-    "test_another_process_with_another_hash_seed_that_never_closes_its_chat_is_a_hit",
-    "test_the_client_library_is_loaded_only_for_a_server",
-    "test_300_requests_keep_to_the_budget_and_the_last_still_reuse",
-)
 THREADED_FILES = ("tests/backends/test_linear.py",)  # of kernels that divide their work among torch's threads
 
 
@@ -50,9 +39,8 @@ def file_of(item):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.originalname in HEAVY_TESTS:
+        if item.get_closest_marker("heavy"):
             item.add_marker("slow")
-            item.add_marker("heavy")
     places = {name: at for at, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: places.get(file_of(item), len(places)))
 

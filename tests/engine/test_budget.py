@@ -16,6 +16,7 @@ def tensor_bytes():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+@pytest.mark.slow
 def test_300_requests_keep_to_the_budget_and_the_last_still_reuse(make_llm):
     llm = make_llm(config={"memory": BUDGET}, policy=Anchor(threshold=0.9))
     before, reused = tensor_bytes(), []
