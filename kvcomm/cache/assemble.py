@@ -65,7 +65,7 @@ class KVView:
     def __init__(self, layout: KVLayout, kv: KV, offset: int, position: int, length: int) -> None:
         self._layout, self._kv, self._offset, self._position, self._length = layout, kv, offset, position, length
         self._unrotate = _Mover(position, None, length)
-        self.layers = len(layout.layers)
+        self.layers = len(kv.layers)
 
     def __len__(self) -> int:
         return self._length

@@ -46,7 +46,7 @@ class AuditJob(Job):
 
     def __init__(self, sequence: "Sequence[Any]", audit: Audit, capacity: int) -> None:
         super().__init__()
-        self.routes, self._audit, self._capacity = audit.routes, audit, capacity
+        self.scope, self._audit, self._capacity = (sequence.params.salt, audit.routes), audit, capacity
         self._engine, self._params, self._matches = sequence.engine, sequence.params, sequence.matches
         self._prompt, self._layout = self._params.prompt.tokens, sequence.variant.layout
         self._approximate = sequence.prefill.first_approximate
@@ -72,9 +72,9 @@ class AuditJob(Job):
             raise FloatingPointError("the dense model's logits aren't all numbers")
         kl = kl if isfinite(kl := float(kl_divergence(wanted, found).mean())) else _BROKEN
         top_token = float((wanted.argmax(-1) == found.argmax(-1)).float().mean())
-        tally = AuditTally(1) if audit.trial else AuditTally(1, 1, kl, top_token)
+        tally = AuditTally(1) if audit.trial or self._approximate is None else AuditTally(1, 1, kl, top_token)
         self._engine.audits.tally = self._engine.audits.tally.merge(tally)
-        for route in self.routes:
+        for route in audit.routes:
             learned.apply(Update(AuditTally, route, tally.merge), self._params.salt)
         if audit.learn:
             finding = Finding(kl, top_token, not audit.trial, (yield from self._attention(dense, fed[:_ATTENDING])))
@@ -144,7 +144,7 @@ class AuditQueue:
         with self._budget.lock:
             ahead = [job for job in self._waiting if self._transactions.owners.get(job, request) is request]
             held = sum(self._budget.charges[job].nbytes for job in self._waiting if job in self._budget.charges)
-        if sum(job.routes == audit.routes for job in ahead) >= _WAITING_ON_SAME_ROUTES:
+        if sum(job.scope == (sequence.params.salt, audit.routes) for job in ahead) >= _WAITING_ON_SAME_ROUTES:
             return
         if ahead and nbytes + held > _WAITING_SHARE * self._budget.limit:
             return

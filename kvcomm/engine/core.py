@@ -35,7 +35,7 @@ class EngineCore:
                     busy = self._step()
                     with self._stepped:
                         self._stepped.notify_all()
-                    if not busy:
+                    if not (busy or self.stopped):  # `stop` may have set the event before it was cleared
                         disband_team()
                         scheduler.woken.wait(scheduler.idle_timeout())
         finally:

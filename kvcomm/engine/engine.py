@@ -55,7 +55,7 @@ class Engine:
         elif config.store is not None:
             warnings.warn("this model has a cache of its own kind, which no store can keep", stacklevel=5)
         self._transfer = None if config.transfer is None else Transfer(config, self._model_id())
-        self.planning: dict[int, Future[None]] = {}  # by the policy's id: done when its plan is
+        self._planning: dict[int, Future[None]] = {}  # by the policy's id: done when its plan is
         self._totals, self._lock = Counter[str](), threading.Lock()
         if found.obstacle:
             reused = "only exact prefixes are reused" if found.resumes else "every prompt is computed whole"
@@ -92,18 +92,19 @@ class Engine:
             name = self.backend.architecture
             raise ModelError(f"{what} moves KV, and that of {name} can't be moved: {obstacle}; use the prefix policy")
 
-    def is_planning(self, policy: Policy) -> bool:
-        """Whether `policy` waits for a probe, and may be keeping something of that call meanwhile."""
+    def wait_to_plan(self, policy: Policy) -> Iterator[Future[None]]:
+        """A policy that waits for a probe may be keeping something of that call meanwhile."""
         frozen = getattr(vars(type(policy)).get("__dataclass_params__"), "frozen", False)
-        return id(policy) in self.planning and not frozen
+        while id(policy) in self._planning and not frozen:
+            yield self._planning[id(policy)]
 
     @contextmanager
     def plans_with(self, policy: Policy) -> Iterator[None]:
-        planned = self.planning[id(policy)] = Future[None]()
+        planned = self._planning[id(policy)] = Future[None]()
         try:
             yield
         finally:
-            self.planning.pop(id(policy), None)
+            self._planning.pop(id(policy), None)
             planned.set_result(None)
 
     def count(self, report: Report) -> None:

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from kvcomm.backends.base import BatchItem, Interrupted, Variant
@@ -68,7 +69,8 @@ class Job(ABC):
     def end(self, error: BaseException | None = None) -> None:
         steps, self._steps, self.rows, self._logits, self.ended = self._steps, None, None, [], True
         if steps:
-            steps.close()
+            with logger.catch(message="a policy failed while its plan was being given up"):
+                steps.close()
         self._on_end(error)
 
 

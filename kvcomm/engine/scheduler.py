@@ -144,7 +144,7 @@ class Scheduler:
         """What an audit may take: whole passes in a pause, and beside calls a few rows once it is overdue."""
         overdue = max(0, self._passed_by - _PATIENCE)
         if self.waiting or self.running:
-            return min(overdue * self._limits.cheap_rows, self._limits.budget // 4)
+            return overdue and min(self._limits.cheap_rows << min(overdue - 1, 8), self._limits.budget // 2)
         return self._limits.budget if overdue or self._pause_left() <= 0 else 0
 
     def _pause_left(self) -> float:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kvcomm import steps
 from kvcomm.backends.base import BatchItem, Snapshot
-from kvcomm.cache.index import Fetched, IndexEntry, Matches
+from kvcomm.cache.index import MIN_RUN, Fetched, IndexEntry, Matches
 from kvcomm.cache.pool import Allocation
 from kvcomm.cache.transaction import Request
 from kvcomm.engine.job import Job, Steps, probe_rows
@@ -80,8 +80,7 @@ class Sequence(Job, Generic[Result]):
         if engine.storage and params.policy.reads_store:
             with step("fetch"):
                 fetched = yield from self._wait_for(engine.storage.fetch(params, self.request, self.kv.capacity))
-        while engine.is_planning(params.policy):
-            yield from self._wait_for(engine.planning[id(params.policy)])
+        yield from engine.wait_to_plan(params.policy)
         with step("match"):
             self.matches = engine.cache.match(params.prompt, params.salt, self.request, fetched.entries)
         if fetched.buffer and any(match.segment is fetched.entries[0].segment for match in self.matches.prefix):
@@ -118,6 +117,7 @@ class Sequence(Job, Generic[Result]):
             engine.storage.forget(faulty)
         engine.cache.reallocate(self.kv, self.variant.layout.allocate(capacity), capacity)
         self.matches = replace(self.matches, others=())
+        yield from engine.wait_to_plan(self.params.policy)
         return (yield from self._serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers")))
 
     def _compute(self, positions: Tokens, logits: int = 1) -> Steps[Tensor]:
@@ -185,7 +185,11 @@ class Sequence(Job, Generic[Result]):
         """Whether it could reuse `other`'s prompt as soon as that is computed, and it isn't yet."""
         commits_at_once = other.params.request is None and not other.task.decodes
         visible = other.request is self.request or commits_at_once
-        return visible and other.params.salt == self.params.salt and (commits_at_once or not other.ttft)
+        policy, own = self.params.policy, self.params.prompt.tokens
+        if not (visible and other.params.salt == self.params.salt and (commits_at_once or not other.ttft)):
+            return False
+        theirs, starts = other.params.prompt.tokens.tobytes(), range(0, len(own) if policy.moves_kv else 1, MIN_RUN)
+        return policy.reads_store and any(own[at : at + MIN_RUN].tobytes() in theirs for at in starts)
 
     def share_with(self, other: "Sequence[Any]") -> None:
         """`other` is about to start. If it is of the same request, let it reuse this prompt's exact KV."""

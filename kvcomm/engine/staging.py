@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from kvcomm.cache.assemble import KVView
@@ -35,11 +34,13 @@ class Staging:
 
     def stage_call(self) -> None:
         engine, params, sequence, plan = self._engine, self._params, self.sequence, self.sequence.plan
+        self._stage_updates(plan.updates)
         if not self._layout.layers:
-            self._stage_updates(plan.updates)
             return self._stage_snapshots()
-        truth = KVView(self._layout, sequence.kv.buffer, 0, 0, len(params.prompt.tokens))
-        self._stage_updates(chain(plan.updates, plan.learn(truth) if plan.learn and self._approximate is None else ()))
+        if plan.learn and self._approximate is None:
+            kv, length = sequence.kv, len(params.prompt.tokens)
+            own = self._layout.copy(kv.buffer, 0, length) if kv.lease else kv.buffer  # the pool's is for the next call
+            self._stage_updates(plan.learn(KVView(self._layout, own, 0, 0, length)))
         tokens, received = sequence.tokens[: sequence.length].copy(), params.received is not None
         continues = sequence.task.reply is not None and not received
         provenance = provenance_of(len(tokens), sequence.matches, sequence.prefill.computed) if continues else None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvcomm.cache.assemble import KVView, LinearCorrection
 from kvcomm.cache.segment import Match, TokenProvenance, positions_of
+from kvcomm.errors import ConfigError
 from kvcomm.prompt.tokens import Part
 from kvcomm.prompt.tokens import Tokens as Tokens  # NumPy's array of int64
 from kvcomm.reuse.capture import AttentionCapture
@@ -79,7 +80,7 @@ class Context:
     def probe_kv(self, reuse: Iterable[Reuse], positions: Tokens, layer: int) -> KVView:
         """Compute the prompt's `positions` over the exact prefix and `reuse`, up to and with `layer`.
 
-        Returns the prompt's KV as it then is, which can be read until `plan` returns.
+        Returns a copy of the prompt's KV in those layers.
         """
         return self._workspace.probe(reuse, positions, layer, None)
 
@@ -95,6 +96,8 @@ class Context:
 
         `sees` gives for a layer the ascending positions that its output may draw on; without it, all.
         """
+        if not 1 <= queries <= len(positions):
+            raise ConfigError(f"a probe's queries must be from 1 to its {len(positions)} positions, got {queries!r}")
         capture = AttentionCapture(layers, positions[len(positions) - queries :], sees)
         self._workspace.probe(reuse, positions, max(layers), capture)
         return capture.result()
@@ -133,9 +136,7 @@ class Plan:
     reason: str = "the policy chose to compute it"  # reported for stored text that isn't taken
     reasons: Mapping[Match, str] = field(default_factory=dict)  # the same, for single matches
     updates: Sequence[Update[Any]] = ()  # staged if the call succeeds, and applied when its request commits
-    learn: Callable[[KVView], Iterable[Update[Any]]] | None = (
-        None  # more of them, from the prompt's KV if that is exact
-    )
+    learn: Callable[[KVView], Iterable[Update[Any]]] | None = None  # more of them, from the prompt's KV if exact
     audit: Audit | None = None
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from greenlet import getcurrent, greenlet
 
 from kvcomm.cache.index import Matches
@@ -55,7 +56,15 @@ def plan_prefill(
         _workspace=workspace,
     )
     # `plan` is a plain function. On a greenlet, it can wait for a probe while the engine's loop goes on.
-    planning, workspace.wait_for = greenlet(make_plan), getcurrent().switch
+    planning, loop = greenlet(make_plan), getcurrent()
+
+    def wait_for(probe: Probe) -> None:
+        """torch's modes belong to the thread, so any that the policy has entered are set aside meanwhile."""
+        device = workspace.layout.layers[0].keys.device.type
+        with torch.autocast(device, enabled=False), torch.inference_mode(False), torch.no_grad():
+            loop.switch(probe)
+
+    workspace.wait_for = wait_for
     try:
         with step("plan"):
             answer = planning.switch(context)

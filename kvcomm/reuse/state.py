@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, is_dataclass, replace
 from functools import partial, reduce
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from kvcomm.cache.budget import Charge
 from kvcomm.cache.manager import KVCacheManager
 from kvcomm.cache.transaction import LogEntry, Request
+from kvcomm.errors import ConfigError
 
 _KINDS: dict[str, type["State"]] = {}
 
@@ -42,6 +43,8 @@ class State(ABC):
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
+            if (taken := _KINDS.get(cls.kind, cls).__module__).startswith("kvcomm.") and taken != cls.__module__:
+                raise ConfigError(f"the kind {cls.kind!r} is taken by a state in {taken}")
             _KINDS[cls.kind] = cls
 
     @property
@@ -51,7 +54,7 @@ class State(ABC):
 
     def pack(self) -> Packed:
         """As it is, for a dataclass whose fields JSON can hold."""
-        return Packed(dict(vars(self)), {})
+        return Packed(asdict(self) if is_dataclass(self) else dict(vars(self)), {})
 
     @classmethod
     def unpack(cls, packed: Packed, devices: Sequence[torch.device]) -> Self:
@@ -189,7 +192,7 @@ class LearnedState:
         """Shrink the state that is largest and idlest. The lock must be held."""
         now = self._transactions.commits
         key = max(self._states, key=lambda key: self._states[key].nbytes * (now - self._used[key] + 1))
-        smaller = self._states[key].shrink()
+        smaller = logger.catch(message="a state couldn't shrink, so it is forgotten")(self._states[key].shrink)()
         self._put(key, smaller if smaller is not None and smaller.nbytes < self._states[key].nbytes else None)
 
     def clear(self) -> None:

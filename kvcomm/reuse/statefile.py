@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from loguru import logger
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor
@@ -34,6 +35,8 @@ class StateFiles:
 
     def save(self, path: Path) -> None:
         """Replace the file whole, or not at all."""
+        if kind := next((each.kind for each in self.learned.records() if not _fits_json(each)), None):
+            raise ConfigError(f"the state {kind!r} has a field that JSON can't hold; give it a `pack` of its own")
         data, checksum = self.to_bytes(lambda _: True)
         partial = path.parent / f".{uuid4().hex}.partial"
         try:
@@ -50,7 +53,7 @@ class StateFiles:
     def to_bytes(self, wanted: Callable[[str], bool]) -> tuple[bytes, str]:
         """A file with the salts that are `wanted`, and its checksum."""
         contains = list(self.learned.files)
-        records = [record for record in self.learned.records() if wanted(record.route.salt)]
+        records = [record for record in self.learned.records() if wanted(record.route.salt) and _fits_json(record)]
         states = [{"kind": kind, **route._asdict(), "fields": packed.fields} for kind, route, packed in records]
         index = json.dumps({"states": states, "contains": contains})
         tensors = {  # copies, because safetensors refuses tensors that share an allocation
@@ -119,6 +122,11 @@ def _explained(path: Path | str) -> Iterator[None]:
         raise ConfigError(f"can't read {path}: {error.strerror or first_line(error)}") from None
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ConfigError(f"{path} is damaged, or isn't kvcomm's learned state: {first_line(error)}") from None
+
+
+@logger.catch((TypeError, ValueError), default=False, message="a state can't be saved")
+def _fits_json(record: Record) -> bool:
+    return bool(json.dumps(record.packed.fields))
 
 
 def _checksum(index_text: str, tensors: dict[str, Tensor]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvcomm.cache.assemble import Correction, KVView, Placement
 from kvcomm.cache.index import Matches
-from kvcomm.cache.layout import KV, KVLayout
+from kvcomm.cache.layout import KV, KVLayout, LayerKV
 from kvcomm.cache.segment import Match, SegmentMatch, positions_of
 from kvcomm.errors import ConfigError
 from kvcomm.prompt.tokens import Prompt, Tokens
@@ -63,7 +63,10 @@ class PrefillWorkspace:
         self.assemble(taken := list(reuse))
         self._check_probe(taken, positions := np.asarray(positions), layer)
         self.wait_for(Probe(positions, layer, capture))
-        return KVView(self.layout, cast(KV, self.buffer), 0, 0, int(positions[-1]) + 1)
+        buffer, length = cast(KV, self.buffer), int(positions[-1]) + 1
+        # A copy of what was computed: the rest of the buffer, and later all of it, may hold another call's KV.
+        probed = (buffer.read(at, 0, length) for at in range(0 if capture else layer + 1))
+        return KVView(self.layout, KV([LayerKV(keys.clone(), values.clone()) for keys, values in probed]), 0, 0, length)
 
     def close(self) -> None:
         self.buffer, self._placed = None, {}

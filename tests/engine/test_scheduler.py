@@ -135,6 +135,27 @@ def test_a_call_waits_for_a_prefill_that_it_can_reuse(llm, together):
     assert [stream.result.report.reused_tokens for stream in streams] == [0, 500, 500]
 
 
+@pytest.mark.parametrize(("policy", "shared"), [("rotate", False), ("prefix", True), ("dense", True)])
+def test_a_call_does_not_wait_for_a_prefill_that_is_of_no_use_to_it(llm, policy, shared):
+    passes, options = record_passes(llm), {"policy": policy, "max_new_tokens": 1}
+    with held(llm) as has_begun:
+        first = llm.stream(chat(0, "bam"), **options)
+        assert has_begun()
+        streams = [llm.stream(chat(seed, text(shared or seed, 40)), **options) for seed in (2, 3, 4)]
+    computed = sum(each.result.report.computed_tokens for each in streams)
+    assert list(map(len, passes)) == [first.result.report.computed_tokens, computed]
+
+
+def test_closing_is_not_lost_if_it_comes_as_the_loop_begins_a_turn(llm):
+    core, woken, turning = llm._engine.core, llm._engine.scheduler.woken, threading.Event()
+    woken.clear = lambda: (turning.set(), eventually(lambda: core.stopped and woken.is_set()), type(woken).clear(woken))
+    woken.set()
+    assert turning.wait(60)
+    (closing := threading.Thread(target=llm.close, daemon=True)).start()
+    closing.join(20)
+    assert not closing.is_alive()
+
+
 def watch_memory(llm):
     """How many calls are running in each pass, and the bytes that are then held."""
     seen = []

@@ -128,6 +128,7 @@ def test_a_probe_in_several_chunks_gives_the_stock_models_attention(make_llm):
         (lambda context: context.probe_kv([], np.array([40, 30]), 1), "must ascend"),
         (lambda context: context.probe_kv([], np.arange(10**4), 1), "must ascend"),
         (lambda context: context.probe_kv([], np.arange(context.exact_tokens, 50), 3), "one of the model's layers"),
+        (lambda context: context.probe_attention([], np.arange(context.exact_tokens, 50), [1], 51), "queries must"),
         (lambda context: context.base_kv("text"), "one of context.matches"),
         (lambda context: Plan(updates=[Counts()]), "must each be an Update"),
     ],

@@ -6,11 +6,11 @@ from collections import Counter
 import openai
 import pytest
 import torch
-from kvcomm.backends.hf.sampling import Scored
 from tokenizers import Tokenizer
 from tokenizers.decoders import ByteFallback, Fuse, Replace, Sequence, Strip
 from tokenizers.models import BPE
 
+from kvcomm.engine.sampler import Scored
 from kvcomm.serve.logprobs import describe
 from tests.support import chat, stock_ids, stock_logits, stock_tokens, text, tokenizer
 

@@ -5,8 +5,8 @@ import json
 
 import openai
 import pytest
-from kvcomm.backends.hf.sampling import Sampler
 
+from kvcomm.engine.sampler import Sampler
 from tests.support import tokenizer
 
 CALLS = "{% for each in message.tool_calls %}{% set call = each.function %}"

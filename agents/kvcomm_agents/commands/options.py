@@ -31,9 +31,7 @@ Memory = Annotated[str | None, Option(help="The engine's budget, such as 2GB. De
 STORE_HELP = "A folder or a redis:// URL, optionally with a cap, as in '~/kv cap=20GB'. Repeat it for tiers."
 Store = Annotated[list[str] | None, Option(help=STORE_HELP)]
 State = Annotated[Path | None, Option(help="A file of learned state: loaded if it is there, and saved at the end.")]
-Compile = Annotated[
-    bool, Option("--compile", help="CUDA graphs for short passes; on a CPU, torch.compile for decoding.")
-]
+Compile = Annotated[bool, Option("--compile", help="Replay short passes as CUDA graphs. It has no effect on a CPU.")]
 ServedName = Annotated[str | None, Option(help="That server's name for the model. Default: --model.")]
 ServerKey = Annotated[str | None, Option(help="For that server.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]

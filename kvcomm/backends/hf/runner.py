@@ -47,9 +47,11 @@ class ModelRunner(Variants, Backend):
                 return forward(items, interrupt)
         except NotRagged:  # as a hook that was added after the probe may make it
             forward.ragged = False
+        except Interrupted:
+            return [Interrupted()] * len(items)  # a new one, with no traceback to keep the pass's tensors
         except Exception as error:
-            if len(items) == 1 or isinstance(error, Interrupted):
-                return [error] * len(items)
+            if len(items) == 1:
+                return [error]
         return [self._pass([item], interrupt)[0] for item in items]  # alone, each finds out whose fault it was
 
     def generation_defaults(self) -> GenerationDefaults:

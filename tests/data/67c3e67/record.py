@@ -78,7 +78,9 @@ def knowledge(llm):
     routes = sorted(llm.engine.stats()["routes"], key=lambda route: (route["salt"], route["slot"]))
     llm.engine.save("saved")  # no call shows the calibration of a model that has only two layers to choose from
     with safe_open("saved", "pt") as file:
-        calibrations = json.loads(file.metadata()["index"])["calibrations"]
+        index = json.loads(file.metadata()["index"])
+    in_format_3 = {each["salt"]: each["fields"] for each in index.get("states", ()) if each["kind"] == "qcfuse"}
+    calibrations = index.get("calibrations", in_format_3)
     return {"routes": routes, "anchors": sorted(anchors, key=str), "calibrations": calibrations}
 
 
