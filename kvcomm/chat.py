@@ -7,7 +7,7 @@ from dataclasses import replace
 from os import PathLike, fspath
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
@@ -18,6 +18,7 @@ from kvcomm.backends.hf.configs import context_length
 from kvcomm.backends.hf.loading import ModelSource, resolve_placement
 from kvcomm.backends.hf.tools import tool_schemas
 from kvcomm.cache.transaction import Request
+from kvcomm.closing import Closing
 from kvcomm.config import KVCommConfig
 from kvcomm.engine.control import EngineControl
 from kvcomm.engine.handover import HandOver, landing_buffer
@@ -60,7 +61,7 @@ class GenerateOptions(CallOptions, total=False):
     handover: str | None
 
 
-class LLMChat:
+class LLMChat(Closing):
     """A chat model, given as a hub id, a folder, or a loaded model with its tokenizer. Safe for any thread.
 
     Chats on one model object share an engine. So do chats that name the same model with the same `dtype`,
@@ -204,12 +205,6 @@ class LLMChat:
         detach(self, self.engine)
         with _named_lock:
             _forget_closed_engines()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _attach_named(
         self, source: ModelSource, placement: tuple[Any, Any], settings: KVCommConfig | None

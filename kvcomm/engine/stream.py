@@ -5,11 +5,12 @@ from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Self
 
+from kvcomm.closing import Closing
 from kvcomm.errors import Cancelled
 from kvcomm.outputs import Reply
 
 
-class Stream:
+class Stream(Closing):
     """Yields pieces of text that join to `result.text`. Closing it or dropping it cancels the call."""
 
     def __init__(self, future: Future[Reply], pieces: SimpleQueue[str | None], owner: object) -> None:
@@ -45,9 +46,3 @@ class Stream:
 
     def close(self) -> None:
         self._future.cancel()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from kvcomm.closing import Closing
 from kvcomm.errors import ConfigError, InvalidRequest
 from kvcomm.store.encoding import DTYPES, escaped
 from kvcomm.store.pool import PagePool
@@ -21,7 +21,7 @@ _MOST_DIMENSIONS = 32
 _STACKS = WeakKeyDictionary["KVStore", TierStack]()
 
 
-class KVStore(ABC):
+class KVStore(Closing, ABC):
     """Tensors by key. Safe for any thread.
 
     A fault is a miss: what is lost, damaged or out of reach reads as None, and a write that fails returns False.
@@ -111,12 +111,6 @@ class KVStore(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(repr(tier.backend.location) for tier in self._stack.tiers)})"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _open(self, *tiers: Tier) -> None:
         self._stack = _STACKS[self] = TierStack(tiers)

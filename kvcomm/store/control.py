@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
+from kvcomm.closing import Closing
 from kvcomm.errors import InvalidRequest, ModelError, Unavailable
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Tokens
@@ -41,7 +42,7 @@ class Outcome:
     tiers: dict[str, Held] = field(default_factory=dict)  # afterwards
 
 
-class CacheControl:
+class CacheControl(Closing):
     """Control of a store, given as one or as `open_store` takes it. A chat's `cache` also has its engine's memory.
 
     Content is token ids, chat messages, or text, which is tokenised as it stands. With it go these keywords:
@@ -122,12 +123,6 @@ class CacheControl:
         """Close the store, if it was opened here."""
         if self._owned:
             self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _store_tiers(self) -> dict[str, StoreTierControl]:
         return {name: StoreTierControl(tier) for name, tier in self._stack.by_name().items()}

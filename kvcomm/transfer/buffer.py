@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from kvcomm.cache import codec
+from kvcomm.closing import Closing
 from kvcomm.errors import ConfigError, InvalidRequest
 from kvcomm.locations import read_locations, read_size, read_timeout
 from kvcomm.store.encoding import DTYPES
@@ -32,7 +33,7 @@ class Selected(tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
     origin: Origin | None = None
 
 
-class LookupBuffer:
+class LookupBuffer(Closing):
     """Prefills by request id, in `pipe`: a `LocalPipe`, the default, or a `RedisPipe` or its URL. Safe for any thread.
 
     Entries take at most `cap` together, and expire after `ttl` seconds. An insert waits `timeout` seconds for room.
@@ -108,12 +109,6 @@ class LookupBuffer:
         """Free what was inserted through this buffer's pipe and not read. Waiting readers get nothing."""
         self._channel.closed = True
         self._channel.transport.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 @dataclass(eq=False)
