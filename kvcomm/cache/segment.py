@@ -1,10 +1,13 @@
 """Stored KV, and the places in a prompt where it could serve."""
 
+# mypy: disable-error-code="misc"
+# A `Match` lists as fields what `SegmentMatch` works out when it is asked.
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -47,35 +50,29 @@ class Segment:
 
 
 @dataclass(frozen=True, eq=False)
-class Match(Protocol):
+class Match:
     """The prompt's tokens [start, end), which have stored KV, as a policy sees them."""
 
     start: int
     end: int
     kind: MatchKind
     slot: str  # the placeholder that it is in or after; without one, "prompt" or "reply": where the KV came from
-    producer: str  # the agent that computed the KV
-    origin: str  # what the text was to that agent: "prompt", "reply" or "preloaded"
-    source: tuple[int, int]  # an id of the stored KV, equal for two matches that start at the same token of it
-    salience: Tensor | None  # if it was preloaded: the most attention that each token got then, [layers, tokens]
-    provenance: Tokens  # each token's `TokenProvenance`, if it is reused here
-
-    def __len__(self) -> int: ...
-
-
-@dataclass(frozen=True, eq=False)
-class SegmentMatch:
-    """A `Match`, with the segment that has its KV."""
-
-    start: int
-    end: int
-    kind: MatchKind
-    slot: str
-    segment: Segment = field(repr=False)
-    offset: int = field(repr=False)  # the index in the segment of the token at `start`
+    producer: str = field(init=False)  # the agent that computed the KV
+    origin: str = field(init=False)  # what the text was to that agent: "prompt", "reply" or "preloaded"
+    source: tuple[int, int] = field(init=False)  # equal for two matches that start at the same token of stored KV
+    salience: Tensor | None = field(init=False, repr=False)  # if preloaded: each token's attention, [layers, tokens]
+    provenance: Tokens = field(init=False, repr=False)  # each token's `TokenProvenance`, if it is reused here
 
     def __len__(self) -> int:
         return self.end - self.start
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentMatch(Match):
+    """With the segment that has its KV."""
+
+    segment: Segment = field(repr=False)
+    offset: int = field(repr=False)  # the index in the segment of the token at `start`
 
     @property
     def producer(self) -> str:

@@ -128,7 +128,7 @@ def _checked_exact_tokens(matches: Matches, policy: Policy, plan: Plan) -> int:
         raise ConfigError(f"the {policy.name} policy returned {type(plan).__name__}, not a Plan")
     if not all(isinstance(each, Update) for each in plan.updates) or not isinstance(plan.audit, Audit | None):
         raise ConfigError(f"the {policy.name} policy's updates must each be an Update, and its audit an Audit")
-    offered = set(matches.others)
+    offered = set[object](matches.others)
     for reuse in plan.reuse:
         if not isinstance(reuse, Reuse) or reuse.match not in offered:
             raise ConfigError(f"the {policy.name} policy may only list Reuse(match), once for each of context.matches")

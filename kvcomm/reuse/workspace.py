@@ -72,7 +72,7 @@ class PrefillWorkspace:
         self.buffer, self._placed = None, {}
 
     def _offered(self, match: Match) -> SegmentMatch:
-        if match not in self.matches.others and match not in self.matches.prefix:
+        if not isinstance(match, SegmentMatch) or match not in (*self.matches.others, *self.matches.prefix):
             raise ConfigError(f"expected one of context.matches, got {match!r:.60}")
         return match
 
