@@ -15,6 +15,12 @@ from tests.support import chat, logit_error, stock_tokens, text, wide_model
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the kernels are for x86")
 
 
+@pytest.fixture(autouse=True)
+def unfused(monkeypatch):
+    """These kernels serve the models that the fused pass doesn't."""
+    monkeypatch.setattr("kvcomm.backends.hf.fusing._ARCHITECTURES", ())
+
+
 def running(llm):
     return [each for each in llm._engine.backend.variant().model.model.modules() if type(each) is HostLinear]
 

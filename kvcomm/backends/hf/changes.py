@@ -40,4 +40,4 @@ class ModelState:
 
 def _marks(weight: Tensor) -> tuple[int, int, list[int]]:
     """Fused optimisers and writes to `.data` leave a weight's version as it is, so a few of its values are read too."""
-    return weight.data_ptr(), weight._version, weight[0, :8].view(torch.int32).tolist()
+    return weight.data_ptr(), weight._version, weight.reshape(-1)[:8].view(torch.uint8).tolist()

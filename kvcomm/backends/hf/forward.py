@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvcomm.backends.base import BatchItem, Interrupted
+from kvcomm.backends.cpu.fused import FusedDecoder
 from kvcomm.backends.hf.attention import Attend, causal_mask, own_attention
 from kvcomm.backends.hf.caches import BufferCache, write_rows
 from kvcomm.backends.hf.compat import cache_argument
@@ -36,6 +37,7 @@ class Forward:
     def __init__(self, model: Any, layout: KVLayout, ragged: bool = False) -> None:
         self.model, self.layout, self.ragged, self.device = model, layout, ragged, input_device(model)
         self.graphs: Graphs | None = None
+        self.fused: FusedDecoder | None = None
         self.takes_attention = bool(getattr(model, "_supports_attention_backend", False))  # a function of ours
         self._config = model.config.get_text_config(decoder=True)
         self._cache_argument = cache_argument(model)
@@ -56,6 +58,8 @@ class Forward:
         last_layer = first.last_layer
         if last_layer is None and not any(item.logits for item in items):
             last_layer = len(self.layout.layers) - 1
+        if self.fused and self.fused.suits(items):
+            return self.fused(items, last_layer, interrupt)
 
         def after_write(layer: int) -> None:
             if layer == last_layer and not (first.capture and self.takes_attention):

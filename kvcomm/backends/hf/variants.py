@@ -6,15 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from kvcomm.backends.base import AdapterChoice, Variant
+from kvcomm.backends.cpu.kernel import NoKernel
 from kvcomm.backends.hf import graphs
 from kvcomm.backends.hf.adapters import Adapters, unwrapped
+from kvcomm.backends.hf.changes import ModelState
 from kvcomm.backends.hf.configs import check_causal, context_length, rope_switch
 from kvcomm.backends.hf.forward import Forward, input_device
+from kvcomm.backends.hf.fusing import fuse, fused_weights
 from kvcomm.backends.hf.linear import state_of, with_host_linears
 from kvcomm.backends.hf.probe import probe
 from kvcomm.backends.hf.views import long_view, view
 from kvcomm.backends.hf.weights import is_offloaded
 from kvcomm.cache.layout import KVLayout
+
+_PACKED_SHARE = 4  # the linear kernels gain less from a copy than the fused pass, so theirs may take only this part
 
 
 class Variants:
@@ -35,6 +40,7 @@ class Variants:
         self._capture = self._graph_capture() if use_graphs else None
         self.replays_graphs = self._capture is not None
         self._lock, self._spare_bytes = threading.Lock(), 0
+        self.unfused_because: str | None = None  # of the latest variant
         self.close()
 
     def close(self) -> None:
@@ -54,7 +60,7 @@ class Variants:
     def variant(self, adapter: AdapterChoice | None = None, length: int = 0) -> Variant:
         """For a prompt of `length` tokens, under `adapter`, or else under the adapters that are active now."""
         chosen = Adapters.choose(self.model, adapter)
-        key, signature = (chosen.names, chosen.signature()) if chosen else (None, state_of(self.model))
+        key, signature = (chosen.names, chosen.signature()) if chosen else (None, self._state())
         with self._lock:
             if (loaded := tuple(self.model.peft_config) if chosen else ()) != self._loaded:
                 self._known, self._loaded = {}, loaded  # a view keeps every adapter's weights alive
@@ -71,6 +77,16 @@ class Variants:
 
     def layout_for(self, length: int) -> KVLayout:
         return (self._long if self._switch and length > self._switch else self.capabilities).layout
+
+    def _state(self) -> ModelState | None:
+        """It changes when a faster copy of the model would no longer compute what the model does."""
+        if self.model.device.type != "cpu":
+            return None
+        modules = list(self.model.modules())
+        try:
+            return ModelState.of(modules, fused_weights(self.model, modules))
+        except NoKernel:
+            return state_of(self.model)
 
     def _runnable(self) -> Any:
         """A pass loads offloaded weights into their modules and drops them again, so two can't share modules."""
@@ -89,7 +105,14 @@ class Variants:
         if self._switch:
             forward = Forward(long_view(model, self._switch), long.layout, long.ragged)
             beyond = Variant(f"{tag} long".lstrip(), long.layout, self.context_length, None, forward)
-        forward = Forward(with_host_linears(model, 0 if adapted else self._spare_bytes), found.layout, found.ragged)
+        fused, spare_bytes = None, 0 if adapted else self._spare_bytes
+        try:
+            fused, self.unfused_because = fuse(model, found.layout, spare_bytes), None
+        except NoKernel as reason:
+            self.unfused_because = str(reason)
+        packed_bytes = 0 if fused else spare_bytes // _PACKED_SHARE
+        forward = Forward(with_host_linears(model, packed_bytes), found.layout, found.ragged)
+        forward.fused = fused
         if self._capture and not adapted:
             forward.graphs = graphs.Graphs(forward.device, self._capture)
         return Variant(tag, found.layout, self._switch or self.context_length, beyond, forward)

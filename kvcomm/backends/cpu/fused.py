@@ -1,0 +1,145 @@
+"""FusedDecoder: a model's weights in the kernel's order, and passes over them."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kvcomm.backends.base import BatchItem, Interrupted
+from kvcomm.backends.cpu import kernel
+from kvcomm.cache.layout import KVLayout, uninitialised
+
+_MEMORY_BOUND_ROWS = 16
+_UNINTERRUPTED_ROWS = 32  # a pass of up to so many is one call, so that it waits for no other Python thread
+
+Weights = tuple[Tensor, Tensor | None]  # of a linear layer: [outputs, inputs], and any bias
+
+
+class LayerWeights(NamedTuple):
+    """A decoder block: RMSNorm, attention with rotary positions, RMSNorm, and a SwiGLU."""
+
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    qkv: tuple[Weights, Weights, Weights]
+    out: Weights
+    gate: Weights
+    up: Weights
+    down: Weights
+
+
+class DecoderWeights(NamedTuple):
+    layers: list[LayerWeights]
+    norm: Tensor
+    head: Weights
+    epsilon: float
+    scale: float  # of the attention scores
+    embed: Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    """From tokens and positions, each [1, rows], to their embeddings and to RoPE's cosines and sines, [1, rows, *]."""
+
+
+class FusedDecoder:
+    """Runs ragged batches in fp32. A weight that is exactly a bf16 value, as in most checkpoints, is kept as one."""
+
+    def __init__(self, library: ctypes.CDLL, weights: DecoderWeights, layout: KVLayout) -> None:
+        self._library, self._embed, self._panel = library, weights.embed, library.panel_width()
+        self._held: list[Tensor] = []  # all that the structures point to
+        keys, (self._vocabulary, hidden) = layout.layers[0].keys, weights.head[0].shape
+        layers = [self._layer(each, own.window) for each, own in zip(weights.layers, layout.layers, strict=True)]
+        self._model = kernel.Model(
+            *(len(layers), hidden, len(weights.layers[0].qkv[0][0]) // keys.size, keys.heads, keys.size),
+            *(keys.dtype == torch.bfloat16, weights.epsilon, weights.scale, (kernel.Layer * len(layers))(*layers)),
+            *(self._vector(weights.norm), self._linear(weights.head)),
+        )
+        self._torch_is_faster = keys.dtype == torch.bfloat16 and library.has_bf16_arithmetic()
+        self.nbytes = sum(tensor.nbytes for tensor in self._held)
+
+    def suits(self, items: Sequence[BatchItem]) -> bool:
+        """Not a probe of attention, nor a long pass in bf16 on a CPU that has instructions for that."""
+        return not items[0].capture and not (self._torch_is_faster and sum(map(len, items)) > _MEMORY_BOUND_ROWS)
+
+    @torch.inference_mode()
+    def __call__(self, items: Sequence[BatchItem], kv_until: int | None, interrupt: Callable[[], bool]) -> list[Tensor]:
+        """Each item's logits. With `kv_until`, the pass ends once that layer has its KV, and there are none."""
+        model, ends = self._model, list(accumulate(map(len, items)))
+        tokens, positions = (
+            np.concatenate([getattr(item, name) for item in items]) for name in ("tokens", "positions")
+        )
+        wanted = np.array([row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end)])
+        embedded = self._embed(torch.from_numpy(tokens)[None], torch.from_numpy(positions)[None])
+        states, cos, sin = (each.float().contiguous() for each in embedded)
+        logits = torch.empty(len(wanted), model.head.outputs, dtype=torch.float32)
+        buffers = [
+            kernel.Item(*self._buffer(item), end - len(item), len(item)) for item, end in zip(items, ends, strict=True)
+        ]
+        batch = kernel.Batch(
+            *(len(items), ends[-1], len(wanted), torch.get_num_threads(), (kernel.Item * len(items))(*buffers)),
+            *(positions.ctypes.data, wanted.ctypes.data, *(each.data_ptr() for each in (cos, sin, states, logits))),
+        )
+        depth = model.depth if kv_until is None else kv_until + 1
+        step = depth if ends[-1] <= _UNINTERRUPTED_ROWS else 1
+        for first in range(0, depth, step):
+            if interrupt():
+                raise Interrupted
+            if self._library.run(model, batch, first, first + step, kv_until is not None and first + step == depth):
+                raise MemoryError("there is no memory for a pass")
+        return list(logits[:, : self._vocabulary].split([item.logits for item in items]))
+
+    def _buffer(self, item: BatchItem) -> tuple[int, int]:
+        """Its address and capacity. The kernel checks nothing, so a row outside it would overwrite other memory."""
+        stack, model = item.kv.buffer.stack, self._model
+        if (
+            stack is None
+            or not stack.is_contiguous()
+            or not 0 <= item.positions[0] <= item.positions[-1] < stack.shape[3]
+        ):
+            raise IndexError("the rows don't fit their sequence's buffer")
+        assert stack[..., 0, :].shape == (model.depth, 2, model.kv_heads, model.size)
+        return stack.data_ptr(), stack.shape[3]
+
+    def _layer(self, weights: LayerWeights, window: int | None) -> kernel.Layer:
+        def interleaved(gate: Tensor, up: Tensor) -> Tensor:
+            halves = (_padded(each, self._panel // 2).unflatten(0, (-1, self._panel // 2)) for each in (gate, up))
+            return torch.stack(list(halves), 1).flatten(0, 2)
+
+        qkv = _joined(weights.qkv, lambda *parts: torch.cat(parts))
+        linears = (qkv, weights.out, _joined([weights.gate, weights.up], interleaved), weights.down)
+        return kernel.Layer(*map(self._vector, weights[:4]), *map(self._linear, linears), window or 0)
+
+    def _linear(self, weights: Weights) -> kernel.Linear:
+        matrix, bias = _padded(weights[0], self._panel), weights[1]
+        panels = matrix.unflatten(0, (-1, 2, self._panel // 2))  # [panels, halves, lanes, inputs]
+        if exact := (narrow := panels.bfloat16()).to(panels.dtype).equal(panels):
+            panels = narrow.permute(0, 3, 2, 1)  # the two halves share each lane
+        else:
+            panels = panels.float().permute(0, 3, 1, 2)
+        address, bias_address = self._hold(panels), self._vector(None if bias is None else _padded(bias, self._panel))
+        return kernel.Linear(address, bias_address, matrix.shape[1], len(matrix), kernel.BF16 if exact else kernel.FP32)
+
+    def _vector(self, vector: Tensor | None) -> int | None:
+        return None if vector is None else self._hold(vector.float())
+
+    def _hold(self, tensor: Tensor) -> int:
+        """Copy it to memory that starts at a cache line."""
+        memory = uninitialised(tensor.nbytes + 64, tensor.device, torch.uint8)
+        aligned = memory[-memory.data_ptr() % 64 :][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        self._held.append(aligned.copy_(tensor))
+        return aligned.data_ptr()
+
+
+def _joined(parts: Sequence[Weights], join: Callable[..., Tensor]) -> Weights:
+    """Linear layers with one input, as one."""
+    biases = (matrix.new_zeros(len(matrix)) if bias is None else bias for matrix, bias in parts)
+    return join(*(matrix for matrix, _ in parts)), join(*biases) if any(bias is not None for _, bias in parts) else None
+
+
+def _padded(tensor: Tensor, multiple: int) -> Tensor:
+    """With zeros, to a `multiple` along its first dimension."""
+    missing = -len(tensor) % multiple
+    return pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor

@@ -1,0 +1,129 @@
+"""Giving a transformers model the fused CPU pass, if it is built of the common decoder block."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kvcomm.backends.base import BatchItem, Variant
+from kvcomm.backends.cpu.fused import DecoderWeights, FusedDecoder, LayerWeights, Weights
+from kvcomm.backends.cpu.kernel import NoKernel, load_kernel
+from kvcomm.backends.hf.changes import is_stock
+from kvcomm.backends.hf.forward import Forward
+from kvcomm.backends.hf.rotations import relative_error
+from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.pool import Allocation
+
+_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_LEAST_WEIGHTS = 1 << 16  # in a layer's largest matrix; a smaller model is quick enough as it is
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # relative; in bf16, the stock model's own rounding
+_TRIAL_TOKENS = 24
+
+
+def fused_weights(model: Any, modules: list[nn.Module]) -> list[Tensor]:
+    """The weights that a fused pass would copy. `NoKernel` says why there can be none."""
+    if type(model).__name__ not in _ARCHITECTURES:
+        raise NoKernel(f"it is for {', '.join(name.removesuffix('ForCausalLM') for name in _ARCHITECTURES)}")
+    weights: list[Tensor] = [each for module in modules for each in module._parameters.values() if each is not None]
+    if {(each.is_cpu, each.dtype) for each in weights} not in ({(True, dtype)} for dtype in _TOLERANCE):
+        raise NoKernel("it needs all weights on the CPU, in fp32 or bf16")
+    plain = all(type(each) is nn.Parameter and not each.is_inference() for each in weights)
+    if not (plain and is_stock(modules)) or any(
+        not type(each).__module__.startswith(("torch.", "transformers.")) for each in modules
+    ):
+        raise NoKernel("the model has adapters, hooks, modules or kinds of weight of its own")
+    if model.config.hidden_size * model.config.intermediate_size < _LEAST_WEIGHTS:
+        raise NoKernel("the model is too small to gain from it")
+    return weights
+
+
+@torch.inference_mode()
+def fuse(model: Any, layout: KVLayout, spare_bytes: int) -> FusedDecoder:
+    """The fused pass, once a trial has shown that it gives the stock model's logits and KV."""
+    weights = fused_weights(model, list(model.modules()))
+    needed = sum(
+        each.numel() * (2 if _is_bf16(each) else 4)
+        for each in set(weights)
+        if each is not model.model.embed_tokens.weight or each is model.lm_head.weight
+    )
+    if needed > spare_bytes:
+        raise NoKernel(f"its copy of the weights takes {needed:,} bytes, which is more than `memory`")
+    library, keys = load_kernel(), layout.layers[0].keys
+    if not layout.movable or keys.size > library.largest_head() or layout.allocate(1).stack is None:
+        raise NoKernel("the model's KV isn't of the usual kind")
+    try:
+        decoder = FusedDecoder(library, _read(model), layout)
+    except (AttributeError, ValueError, RuntimeError) as error:
+        raise NoKernel(f"the model isn't built as its kind usually is ({error})") from None
+    if _error(decoder, Forward(model, layout), layout) > _TOLERANCE[model.dtype]:
+        raise NoKernel("it gave other logits than the model does")
+    return decoder
+
+
+def _is_bf16(weight: Tensor) -> bool:
+    """Going by its first row."""
+    return weight[:1].bfloat16().to(weight.dtype).equal(weight[:1])
+
+
+def _read(model: Any) -> DecoderWeights:
+    body, config = model.model, model.config
+    hidden, inner, size = config.hidden_size, config.intermediate_size, body.layers[0].self_attn.head_dim
+    queries, keys, fp32 = config.num_attention_heads * size, config.num_key_value_heads * size, torch.zeros(())
+
+    def linear(module: nn.Module, outputs: int, inputs: int) -> Weights:
+        """The kernel trusts every shape."""
+        if type(module) is not nn.Linear or module.weight.shape != (outputs, inputs):
+            raise ValueError(f"it has {type(module).__name__} in place of a linear layer of {outputs} by {inputs}")
+        return module.weight, None if module.bias is None else module.bias.view(outputs)
+
+    def layer(block: Any) -> LayerWeights:
+        attention, mlp = block.self_attn, block.mlp
+        norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        query_norm, key_norm = (None if norm is None else norm.weight.view(size) for norm in norms)
+        return LayerWeights(
+            block.input_layernorm.weight.view(hidden),
+            block.post_attention_layernorm.weight.view(hidden),
+            query_norm,
+            key_norm,
+            (
+                linear(attention.q_proj, queries, hidden),
+                linear(attention.k_proj, keys, hidden),
+                linear(attention.v_proj, keys, hidden),
+            ),
+            linear(attention.o_proj, hidden, queries),
+            linear(mlp.gate_proj, inner, hidden),
+            linear(mlp.up_proj, inner, hidden),
+            linear(mlp.down_proj, hidden, inner),
+        )
+
+    def embed(tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        cos, sin = body.rotary_emb(fp32, positions)
+        return body.embed_tokens(tokens).view(1, -1, hidden), cos.view(1, tokens.shape[1], size), sin.view(1, -1, size)
+
+    head = linear(model.lm_head, len(model.lm_head.weight), hidden)
+    scale, epsilon = body.layers[0].self_attn.scaling, body.norm.variance_epsilon
+    return DecoderWeights(list(map(layer, body.layers)), body.norm.weight.view(hidden), head, epsilon, scale, embed)
+
+
+def _error(decoder: FusedDecoder, stock: Forward, layout: KVLayout) -> float:
+    """Of a prefill in two chunks and a step, in their logits and in the last layer's KV."""
+    tokens = np.random.default_rng(0).integers(min(1000, len(stock.model.lm_head.weight)), size=_TRIAL_TOKENS)
+    own, true = (
+        BatchItem(
+            Allocation(layout.allocate(len(tokens)), len(tokens)),
+            Variant("", layout, 0, None, None),
+            tokens,
+            np.arange(len(tokens)),
+            len(tokens),
+        )
+        for _ in range(2)
+    )
+    first, rest = own.split(_TRIAL_TOKENS - 5)
+    found = torch.cat([decoder([item], None, bool)[0] for item in (first, *rest.split(4))])
+    pairs = [(found.diff(), stock([true])[0].diff())]
+    pairs += [
+        (left[0].flatten(0, 1), right[0].flatten(0, 1))
+        for left, right in zip(own.kv.buffer.layers[-1], true.kv.buffer.layers[-1], strict=True)
+    ]
+    return max(relative_error(*pair) for pair in pairs)

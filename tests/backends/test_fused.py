@@ -1,0 +1,142 @@
+"""The fused CPU pass, against the stock model."""
+
+import platform
+import threading
+
+import pytest
+import torch
+
+from kvcomm.backends.cpu import kernel
+from tests.support import chat, error, logit_error, stock_logits, stock_tokens, text, wide_model
+
+MODELS = {
+    "llama": {"mlp_bias": True, "attention_bias": True, "intermediate_size": 387},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 48},
+    "mistral": {"sliding_window": 70},
+}
+X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are for x86")
+
+
+def fused_chat(make_llm, family="llama", dtype=torch.float32, checkpoint=torch.bfloat16, **options):
+    model = wide_model(family, eos_token_id=10_000, **MODELS[family])
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.add_(torch.randn_like(weight) * 0.1 * ("norm" in name or "bias" in name))
+            weight.data = weight.data.to(checkpoint).to(dtype)
+    llm = make_llm(model, **{"policy": "prefix", **options})
+    assert llm._engine.backend.unfused_because is None
+    return llm
+
+
+def fused_of(llm):
+    return llm._engine.backend.variant().model.fused
+
+
+def check_against_stock(llm):
+    for messages in (chat(1, text(1, 450)), chat(1, text(1, 450), text(2, 9))):
+        assert logit_error(llm, messages) < 1e-4
+    assert llm.generate(messages, max_new_tokens=12).token_ids == stock_tokens(llm, messages, 12)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_it_gives_the_stock_models_logits_and_tokens(make_llm, family):
+    check_against_stock(fused_chat(make_llm, family))
+
+
+@pytest.mark.heavy
+@X86
+@pytest.mark.parametrize(("flags", "panel"), [("-march=haswell", 16), ("-march=x86-64", 8)])
+def test_so_does_it_with_avx2_and_with_the_four_lanes_that_arm_has(make_llm, monkeypatch, flags, panel):
+    monkeypatch.setenv("KVCOMM_CFLAGS", flags)
+    assert kernel.load_kernel().panel_width() == panel
+    for family in ("llama", "mistral"):
+        check_against_stock(fused_chat(make_llm, family))
+
+
+def test_weights_are_kept_in_16_bits_only_where_that_loses_nothing(make_llm):
+    narrow, wide = (fused_chat(make_llm, checkpoint=each) for each in (torch.bfloat16, torch.float32))
+    assert 1.9 < fused_of(wide).nbytes / fused_of(narrow).nbytes <= 2
+    check_against_stock(wide)
+
+
+def test_in_bf16_it_is_no_further_from_fp32_than_the_stock_model_is(make_llm):
+    llm, messages = fused_chat(make_llm, dtype=torch.bfloat16), chat(1, text(1, 100))
+    true = stock_logits(fused_chat(make_llm), messages)
+    assert error(llm.prefill(messages).logits, true) <= 1.5 * error(stock_logits(llm, messages).float(), true)
+
+
+@pytest.mark.parametrize("policy", ["epic", "cacheblend"])
+def test_scattered_rows_and_probes_give_what_the_stock_pass_gives(make_llm, policy):
+    found = []
+    for llm in (fused_chat(make_llm, policy=policy), fused_chat(make_llm, policy=policy)):
+        if found:
+            llm._engine.backend.variant().model.fused = None
+        llm.prefill(chat(1, text(1, 200), text(2, 200)))
+        found.append(llm.prefill(chat(2, text(2, 200), text(1, 200))))
+    assert found[0].report == found[1].report
+    assert found[0].report.reused_tokens > 200
+    assert error(found[0].logits, found[1].logits) < 1e-4
+
+
+def test_calls_in_one_batch_on_three_threads_give_the_stock_tokens(make_llm):
+    llm = fused_chat(make_llm, config={"threads": 3})
+    prompts = [chat(seed, text(seed, 5 + 90 * seed)) for seed in range(6)]
+    streams = [llm.stream(each, max_new_tokens=10) for each in prompts]
+    assert [each.result.token_ids for each in streams] == [stock_tokens(llm, each, 10) for each in prompts]
+
+
+def test_the_threads_setting_is_the_engines_alone(make_llm):
+    llm, seen = make_llm(config={"threads": 3}), []
+    llm.model.register_forward_pre_hook(lambda *_: seen.append(torch.get_num_threads()))
+    llm.prefill(chat(1, "bam"))
+    (later := threading.Thread(target=lambda: seen.append(torch.get_num_threads()))).start()
+    later.join()
+    assert [*seen, torch.get_num_threads()] == [3, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-compiler", "couldn't be built"), ("false", "couldn't compile")]
+)
+def test_without_a_compiler_the_stock_model_runs(make_llm, monkeypatch, compiler, cause):
+    monkeypatch.setenv("CC", compiler)
+    llm = make_llm(wide_model(), policy="prefix")
+    assert cause in llm._engine.backend.unfused_because
+    assert logit_error(llm, chat(1, text(1))) < 1e-4
+
+
+def test_a_model_that_computes_something_else_is_found_out(make_llm):
+    llm = make_llm(wide_model(hidden_act="relu"), policy="prefix")
+    assert "other logits" in llm._engine.backend.unfused_because
+    assert logit_error(llm, chat(1, text(1))) < 1e-4
+
+
+def test_weights_are_not_copied_past_the_budget(make_llm):
+    assert "more than `memory`" in make_llm(wide_model(), config={"memory": "1MB"})._engine.backend.unfused_because
+
+
+@pytest.mark.parametrize("change", ["data", "weight", "attribute", "module"])
+def test_a_change_to_the_model_is_followed(make_llm, change):
+    llm, messages = fused_chat(make_llm, policy="dense"), chat(1, text(1))
+    layer, before = llm.model.model.layers[1], llm.prefill(messages).logits
+    if change == "data":
+        layer.mlp.up_proj.weight.data *= 2
+    elif change == "weight":
+        layer.mlp.up_proj.weight = torch.nn.Parameter(2 * layer.mlp.up_proj.weight)
+    elif change == "attribute":
+        layer.self_attn.scaling = 0.5
+    else:
+        layer.mlp.act_fn = torch.nn.ReLU()
+    assert logit_error(llm, messages) < 1e-4 < error(before, stock_logits(llm, messages))
+
+
+def test_a_later_hook_or_change_of_weights_takes_effect(make_llm):
+    llm, messages, passes = fused_chat(make_llm, policy="dense"), chat(1, text(1)), []
+    before = llm.prefill(messages).logits
+    with torch.no_grad():
+        llm.model.model.layers[1].input_layernorm.weight.mul_(2)
+    assert logit_error(llm, messages) < 1e-4 < error(before, stock_logits(llm, messages))
+    assert fused_of(llm)
+    llm.model.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
+    llm.prefill(messages)
+    assert passes
