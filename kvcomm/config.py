@@ -76,6 +76,9 @@ class KVCommConfig(Settings):
     `transfer` carries prefills between engines: a Redis URL, or a `LookupBuffer`. An entry is waited for, and kept, for
     `transfer_timeout` seconds.
     `compile` runs short passes as CUDA graphs. On a CPU it has no effect.
+    `drafts` guesses a reply's next tokens from earlier text, and checks them in the same pass.
+    `lookahead` computes the prompt that is expected next while a call decodes, and in pauses.
+    `threads` is how many CPU threads run the model. The default is torch's number.
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
@@ -84,6 +87,9 @@ class KVCommConfig(Settings):
     transfer: Any = None
     transfer_timeout: float = 60
     compile: bool = False
+    drafts: bool = True
+    lookahead: bool = True
+    threads: Annotated[int, pydantic.Field(ge=1, le=1024)] | None = None
 
     @pydantic.field_validator("memory", mode="before")
     @classmethod

@@ -9,9 +9,10 @@ A team forms again by itself, in well under a millisecond.
 import ctypes
 import os
 import sys
+import threading
 from contextlib import suppress
 
-import torch  # noqa: F401 (loads the runtime)
+import torch  # first, because it loads the runtime
 
 _OMP_PAUSE_SOFT = 1
 _pause = None
@@ -24,3 +25,11 @@ def disband_team() -> None:
     """End the calling thread's idle OpenMP threads."""
     if _pause:
         _pause(_OMP_PAUSE_SOFT)
+
+
+def set_own_threads(count: int) -> None:
+    """For the calling thread alone. torch also takes it as the default of later threads, so another sets that back."""
+    default = torch.get_num_threads()
+    torch.set_num_threads(count)
+    (other := threading.Thread(target=torch.set_num_threads, args=[default])).start()
+    other.join()

@@ -35,6 +35,7 @@ class Report:
     reused_tokens: int  # from another context, so approximate
     computed_tokens: int
     spans: tuple[Span, ...] = field(repr=False)
+    ahead_tokens: int = 0  # of the exact ones: computed by lookahead, before the call came
 
     def _repr_html_(self) -> str:
         return call_html(self.agent, self.policy, self.spans)
@@ -51,6 +52,7 @@ class Reply:
     elapsed: float  # from the call to the last token
     deferred: float  # spent after the last token, on storing KV and learning anchors
     report: Report
+    steps: int = 0  # the passes after the first token; with drafts, one can give several tokens
 
     def _repr_html_(self) -> str:
         return call_html(self.report.agent, self.report.policy, self.report.spans, self.ttft, self.text)

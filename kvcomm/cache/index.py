@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from kvcomm.cache.layout import KV
-from kvcomm.cache.segment import Segment, SegmentMatch
+from kvcomm.cache.segment import Segment, SegmentMatch, exact_length
 from kvcomm.prompt.index import SHORTEST_RUN, PrefixIndex, RunIndex
 from kvcomm.prompt.table import Table
 from kvcomm.prompt.template import Placeholder
@@ -46,7 +46,7 @@ class Matches:
 
     @property
     def exact_tokens(self) -> int:
-        return self.prefix[-1].end if self.prefix else 0
+        return exact_length(self.prefix)
 
     def in_order_of_eviction(self) -> list[Segment]:
         """The prefix's beginning comes last, because the rest of it can't be found without that."""
@@ -77,6 +77,7 @@ class SegmentIndex:
         self._literals: Table[Segment] = Table()
         self._conversations: Table[Segment] = Table()
         self._snapshots: Table[Segment] = Table()
+        self._replies: Table[Segment] = Table()
         self._histories: dict[Segment, Tokens] = {}
 
     def add(self, entry: IndexEntry) -> None:
@@ -88,6 +89,8 @@ class SegmentIndex:
             self._conversations.add(segment, [((segment.salt, segment.producer), entry.prompt_length)])
             self._histories[segment] = entry.history
             return
+        if segment.origin == "reply":
+            self._replies.add(segment, [(segment.salt, 0)])
         if entry.movable:
             self._runs.add(segment)
         if entry.fidelity is Fidelity.EXACT and entry.history is not None:
@@ -97,12 +100,17 @@ class SegmentIndex:
             self._literals.add(segment, [(key, 0)])
 
     def remove(self, segment: Segment) -> None:
-        for table in (self._prefixes.table, self._runs.table, self._literals, self._conversations, self._snapshots):
+        tables = self._literals, self._conversations, self._snapshots, self._replies
+        for table in (self._prefixes.table, self._runs.table, *tables):
             table.remove(segment)
         self._histories.pop(segment, None)
 
     def conversations(self, salt: str) -> list[Segment]:
         return [segment for segment in self._histories if segment.salt == salt]
+
+    def replies(self, salt: str, visible: Visible) -> Iterator[Segment]:
+        """Latest first."""
+        return filter(visible, reversed(self._replies.get(salt)))
 
     def superseded_by(self, segment: Segment) -> list[Segment]:
         """If `segment` is a conversation, the same agent's earlier ones."""
@@ -120,7 +128,7 @@ class SegmentIndex:
     def match(self, prompt: Prompt, salt: str, visible: Visible) -> Matches:
         """The longest exact prefix, then the agent's own conversation, then runs and literals in what is left."""
         prefix = self.prefix(prompt.tokens[:-1], salt, visible)
-        exact = prefix[-1].end if prefix else 0
+        exact = exact_length(prefix)
         others = list(self._conversation(prompt, exact, salt, visible))
         done = others[0].end if others else exact
         for part in prompt.parts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence, Set
 from functools import partial
+from itertools import islice
 
 from kvcomm.cache.budget import Charge, MemoryBudget
 from kvcomm.cache.index import IndexEntry, Matches, SegmentIndex, Visible, shares_run
@@ -11,6 +12,8 @@ from kvcomm.cache.segment import Segment, SegmentMatch
 from kvcomm.cache.transaction import LogEntry, Request, Transactions
 from kvcomm.errors import InvalidRequest
 from kvcomm.prompt.tokens import Prompt, Tokens
+
+_MOST_REPLIES = 256
 
 
 class KVCacheManager:
@@ -48,6 +51,11 @@ class KVCacheManager:
         """The committed runs anywhere in `tokens`. It counts as no use."""
         with self._lock:
             return self._index.runs(tokens, salt, self._visible_to(None))
+
+    def replies(self, salt: str, request: Request) -> list[Tokens]:
+        """The latest stored replies that `request` can see, latest first. It counts as no use."""
+        with self._lock:
+            return [each.tokens for each in islice(self._index.replies(salt, self._visible_to(request)), _MOST_REPLIES)]
 
     def conversations_with(self, tokens: Tokens, salt: str) -> set[Segment]:
         with self._lock:

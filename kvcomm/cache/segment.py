@@ -3,7 +3,7 @@
 # mypy: disable-error-code="misc"
 # A `Match` lists as fields what `SegmentMatch` works out when it is asked.
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
@@ -100,6 +100,11 @@ class SegmentMatch(Match):
 def all_of(segment: Segment) -> SegmentMatch:
     """A match for the whole segment, at the position where it was computed."""
     return SegmentMatch(segment.start, segment.start + len(segment.tokens), "prefix", segment.origin, segment, 0)
+
+
+def exact_length(prefix: Sequence[SegmentMatch]) -> int:
+    """The tokens that the matches of a prefix cover."""
+    return prefix[-1].end if prefix else 0
 
 
 def positions_of(matches: Iterable[Match]) -> Tokens:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection
 from time import perf_counter
 from typing import Any
 
@@ -13,22 +13,24 @@ from kvcomm.backends.base import Backend
 from kvcomm.engine.scheduler import Scheduler
 from kvcomm.engine.sequence import Sequence
 from kvcomm.errors import Cancelled, InvalidRequest
-from kvcomm.openmp import disband_team
+from kvcomm.openmp import disband_team, set_own_threads
 
 
 class EngineCore:
     """Schedules a batch, runs it, and hands out the results, for as long as there is work."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, threads: int | None = None) -> None:
         self._backend, self._scheduler, self._process = backend, scheduler, os.getpid()
         self._stepped = threading.Condition()
         self.stopped = False
-        self.thread = threading.Thread(target=self._loop, name="kvcomm-engine", daemon=True)
+        self.thread = threading.Thread(target=self._loop, args=[threads], name="kvcomm-engine", daemon=True)
         self.thread.start()
 
-    def _loop(self) -> None:
+    def _loop(self, threads: int | None) -> None:
         scheduler = self._scheduler
         try:
+            if threads:
+                set_own_threads(threads)
             with torch.no_grad():
                 while not self.stopped:
                     scheduler.woken.clear()
@@ -52,12 +54,12 @@ class EngineCore:
             resumed = True
         if batch := scheduler.schedule():
             started = perf_counter()
-            outcomes: Iterable[Tensor | BaseException]
+            outcomes: Collection[Tensor | BaseException]
             try:
                 outcomes = self._backend.run(list(batch.values()), lambda: self.stopped or scheduler.preempts(batch))
             except BaseException as error:  # such as a hook's SystemExit, which is for the callers to see
                 outcomes = [error] * len(batch)
-            each_row = (perf_counter() - started) / sum(map(len, batch.values()))
+            each_row = scheduler.note_pass(batch, outcomes, perf_counter() - started)
             for (job, chunk), outcome in zip(batch.items(), outcomes, strict=True):
                 job.advance(chunk, outcome, each_row * len(chunk))  # a call samples its next token here
         return scheduler.retire() or resumed or bool(batch)

@@ -20,6 +20,7 @@ from kvcomm.config import KVCommConfig
 from kvcomm.engine.audit import AuditQueue
 from kvcomm.engine.core import EngineCore
 from kvcomm.engine.handover import Transfer
+from kvcomm.engine.lookahead import Lookahead
 from kvcomm.engine.params import RequestParams
 from kvcomm.engine.scheduler import Scheduler
 from kvcomm.engine.sequence import Sequence
@@ -32,7 +33,8 @@ from kvcomm.reuse.state import AuditTally, LearnedState
 from kvcomm.reuse.statefile import StateFiles
 from kvcomm.transfer.buffer import check_id
 
-_PACKED_SHARE = 4  # packed weights come on top of the budget, so only if they are at most one part in this many of it
+DEFAULT_SHARE = 4  # `memory` is this part of what is free
+_COUNTED = ("exact_tokens", "reused_tokens", "computed_tokens", "ahead_tokens")
 
 
 class Engine:
@@ -42,13 +44,14 @@ class Engine:
         self.backend, self.config, found = backend, config, backend.capabilities
         if config.transfer is not None and not found.layout.layers:
             raise ModelError("this model has a cache of its own kind, which can't be handed to another engine")
-        limit = free_memory(found.devices) // 4 if config.memory is None else int(config.memory)
-        backend.prepare(limit // _PACKED_SHARE)
+        limit = free_memory(found.devices) // DEFAULT_SHARE if config.memory is None else int(config.memory)
+        backend.prepare(limit)
         pool = KVPool(found.layout, found.bytes_per_token, limit, backend.replays_graphs)
         self.cache = KVCacheManager(MemoryBudget(limit, pool))
         self.learned = LearnedState(self.cache, [layer.keys.device for layer in found.layout.layers])
         self.audits = AuditQueue(self.cache)
-        self.scheduler = Scheduler(found, pool, self.audits)
+        self.lookahead = Lookahead(self.cache)
+        self.scheduler = Scheduler(found, pool, self.audits, self.lookahead)
         self.storage: Storage | None = None
         if config.store is not None and found.layout.layers:
             self.storage = Storage(config, backend, self.cache, self.learned, self.scheduler.owes_first_token)
@@ -62,7 +65,7 @@ class Engine:
             warnings.warn(
                 f"the KV of {backend.architecture} can't be moved, so {reused}: {found.obstacle}", stacklevel=5
             )
-        self.core = EngineCore(backend, self.scheduler)
+        self.core = EngineCore(backend, self.scheduler, config.threads)
 
     def add_request(self, params: RequestParams, task: Task[Result]) -> Future[Result]:
         """Queue a call, and return at once. Cancelling the future cancels the call."""
@@ -109,7 +112,7 @@ class Engine:
 
     def count(self, report: Report) -> None:
         """Add a finished call to the totals."""
-        counts = {name: getattr(report, name) for name in ("exact_tokens", "reused_tokens", "computed_tokens")}
+        counts = {name: getattr(report, name) for name in _COUNTED}
         with self._lock:
             self._totals.update(counts, calls=1, reusing_calls=int(report.reused_tokens > 0))
 
@@ -131,6 +134,7 @@ class Engine:
         """Forget all KV and learned state. Open requests stay open, with nothing staged."""
         self.cache.clear()
         self.learned.clear()
+        self.lookahead.clear()
         self.audits.tally = AuditTally()
 
     def reset(self) -> None:
@@ -139,8 +143,8 @@ class Engine:
         self.clear()
         with self._lock:
             self._totals.clear()
-        self.audits.seconds = 0
-        self.backend.prepare(self.cache.budget.limit // _PACKED_SHARE)
+        self.audits.seconds = self.lookahead.seconds = 0
+        self.backend.prepare(self.cache.budget.limit)
         if self.storage:
             self.storage.identify()
         if self._transfer:

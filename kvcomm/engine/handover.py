@@ -85,6 +85,7 @@ class Transfer:
     def _put(self, params: RequestParams, kv: Allocation, report: Report, req_id: str) -> None:
         tokens = params.prompt.tokens
         note = {**asdict(report), "spans": [{**asdict(span), "text": ""} for span in report.spans]}
+        del note["ahead_tokens"]  # format 1 has no such field
         roi, origin = [True] * (len(tokens) - 1) + [False], self._origin(params, not report.reused_tokens)
         self._channel.put(req_id, message_of(tokens, roi, origin, _tensors(kv.buffer, len(tokens) - 1), note))
 

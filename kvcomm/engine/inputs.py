@@ -16,7 +16,6 @@ from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.registry import PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.messages import Messages
-from kvcomm.prompt.reply import ReplyText
 from kvcomm.reuse.interface import Policy
 from kvcomm.steps import step
 
@@ -61,7 +60,7 @@ class InputProcessor:
 
     def generate(self, sampling: SamplingParams) -> Generate:
         sampler = Sampler(sampling, self.engine.backend.generation_defaults(), self.eos_token)
-        return Generate(sampler, ReplyText(self.codec.backend, sampling.stop))
+        return Generate(sampler, self.codec)
 
 
 def check_strings(**names: object) -> None:

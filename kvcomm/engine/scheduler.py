@@ -1,7 +1,7 @@
 """Scheduler: which calls start, and whose rows go into each pass."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -10,8 +10,10 @@ import numpy as np
 
 from kvcomm.backends.base import BatchItem, ModelCapabilities
 from kvcomm.cache.pool import KVPool
-from kvcomm.engine.audit import AuditQueue
+from kvcomm.engine.audit import AuditJob, AuditQueue
+from kvcomm.engine.cost import PassCost
 from kvcomm.engine.job import Job
+from kvcomm.engine.lookahead import AheadJob, Lookahead
 from kvcomm.engine.sequence import Sequence
 
 
@@ -28,14 +30,16 @@ _PATIENCE = 4  # calls, after which an audit that they have passed by no longer 
 
 
 class Scheduler:
-    """Gives out rows in this order: decoding, prefills from the shortest, and an audit.
+    """Gives out rows in this order: decoding, prefills from the shortest, drafts, a prefill ahead, and an audit.
 
     `add` is for any thread, as are the methods that only read. All else is for the engine's own.
     """
 
-    def __init__(self, capabilities: ModelCapabilities, pool: KVPool, audits: AuditQueue) -> None:
-        self._pool, self._audits, self._chunks = pool, audits, capabilities.resumes
+    def __init__(self, capabilities: ModelCapabilities, pool: KVPool, audits: AuditQueue, lookahead: Lookahead) -> None:
+        self._pool, self._audits, self._lookahead = pool, audits, lookahead
+        self._chunks, self._ragged = capabilities.resumes, capabilities.ragged
         self._limits = _ON_CUDA if any(device.type == "cuda" for device in capabilities.devices) else _ELSEWHERE
+        self.cost = PassCost(self._limits.cheap_rows)
         self.waiting: list[Sequence[Any]] = []  # both oldest first
         self.running: list[Sequence[Any]] = []
         self.retired: Future[None] = Future()  # it is done when the next call ends
@@ -61,6 +65,8 @@ class Scheduler:
             self.running.append(admitted)
             self.waiting.remove(admitted)
             yield admitted
+        if (ahead := self._lookahead.current()) and ahead.can_resume and self._ahead_rows(ahead, self._decodes(), 0, 1):
+            yield ahead
         if self._audit_rows() and (audit := self._audits.current()) and audit.can_resume:
             yield audit
 
@@ -76,10 +82,23 @@ class Scheduler:
             chunk, cost = self._chunk(wanted[job], budget - reserved, least=job is prefills[0])
             if chunk:
                 batch[job], budget = chunk, budget - cost
+        if not prefills:
+            self._add_guesses(batch)
         rows, audit = self._audit_rows(), self._audits.running
-        if rows and audit and audit.rows and (batch or not self.running):
+        if rows and audit and audit.rows and (bool(batch) == bool(self.running)):
             batch[audit] = self._chunk(audit.rows, rows, least=True)[0]
         return batch
+
+    def note_pass(self, batch: Mapping[Job, BatchItem], outcomes: Iterable[object], seconds: float) -> float:
+        """Learn from the time that a pass took, before its jobs go on. Returns the seconds for each row."""
+        rows, decodes = sum(map(len, batch.values())), self._decodes()
+        probes = any(item.last_layer is not None for item in batch.values())
+        if not (probes or any(isinstance(each, BaseException) for each in outcomes)):
+            if decodes and sum(isinstance(job, Sequence | AuditJob) for job in batch) == decodes:
+                self.cost.note_step(decodes, rows - decodes, seconds)
+            else:
+                self.cost.note_prefill(rows, seconds)
+        return seconds / rows
 
     def preempts(self, batch: Mapping[Job, BatchItem]) -> bool:
         """Whether a pass should be given up: its calls were all cancelled, or it has none and one is waiting."""
@@ -94,6 +113,7 @@ class Scheduler:
         if ended:
             retired, self.retired, self._last_call = self.retired, Future(), perf_counter()
             retired.set_result(None)
+        self._lookahead.retire()
         audited = self._audits.retire()
         self._passed_by = min(self._passed_by, _PATIENCE) if audited else self._passed_by + len(ended)
         self._passed_by *= bool(self._audits)
@@ -104,17 +124,41 @@ class Scheduler:
             if not sequence.ended:
                 sequence.end(error())
         self._audits.abort()
+        self._lookahead.clear()
         self.retire()
 
     def is_empty(self) -> bool:
-        return not (self.waiting or self.running or self._audits)  # in the order in which work moves
+        return not (self.waiting or self.running or self._has_spare_work())  # in the order in which work moves
 
     def owes_first_token(self) -> bool:
         return bool(self.waiting) or not all(sequence.ttft for sequence in list(self.running))
 
     def idle_timeout(self) -> float | None:
         """How long the loop may sleep unless it is woken."""
-        return max(0, self._pause_left()) if self._audits and not (self.waiting or self.running) else None
+        return max(0, self._pause_left()) if self._has_spare_work() and not (self.waiting or self.running) else None
+
+    def _has_spare_work(self) -> bool:
+        return bool(self._lookahead.current() or self._audits)
+
+    def _decodes(self) -> int:
+        return sum(len(each.rows) == 1 for each in self.running if each.rows)
+
+    def _add_guesses(self, batch: dict[Job, BatchItem]) -> None:
+        """Drafts, and rows of a prefill ahead, to a pass that has only decoding steps."""
+        decoding = [job for job in batch if isinstance(job, Sequence)]
+        counts, tokens = self.cost.draft_lengths([each.draft.chances for each in decoding])
+        batch |= {each: each.with_draft(count) for each, count in zip(decoding, counts, strict=True) if count}
+        ahead = self._lookahead.current()
+        if ahead and ahead.rows and (count := self._ahead_rows(ahead, len(decoding), sum(counts), tokens)):
+            batch[ahead] = ahead.rows.split(min(count, len(ahead.rows)))[0]
+
+    def _ahead_rows(self, job: AheadJob, decodes: int, drafted: int, tokens: float) -> int:
+        """Beside steps that each gain so many `tokens`. In a pause a small chunk, which a call would interrupt."""
+        if self.waiting or decodes < len(self.running):
+            return 0
+        if not decodes:
+            return self._limits.budget // 4 if self._pause_left() <= 0 else 0
+        return self.cost.ahead_rows(decodes, drafted, tokens, job.pace, job.exact) if self._ragged else 0
 
     def _next_admitted(self) -> Sequence[Any] | None:
         """A call starts when a pass has room for it, or if it is much shorter than the prefills under way.

@@ -18,6 +18,7 @@ from kvcomm.backends.base import BatchItem, Snapshot
 from kvcomm.cache.index import MIN_RUN, Fetched, IndexEntry, Matches
 from kvcomm.cache.pool import Allocation
 from kvcomm.cache.transaction import Request
+from kvcomm.engine.drafts import Draft, Drafter
 from kvcomm.engine.job import Job, Steps, probe_rows
 from kvcomm.engine.params import RequestParams
 from kvcomm.engine.staging import Staging
@@ -49,9 +50,11 @@ class Sequence(Job, Generic[Result]):
         self.tokens = params.prompt.tokens.copy()  # the reply is written after the prompt
         self.length = 0  # of the tokens that have their KV
         self.ttft = 0.0
-        self.matches, self.plan = Matches((), ()), Plan()
+        self.matches = self.stored = Matches((), ())  # the second leaves out what was computed ahead
+        self.plan = Plan()
         self.snapshots: dict[int, Snapshot] = {}  # by length; a buffer needs none, because it can be cut anywhere
         self.staged: list[IndexEntry] = []  # so far, if there is a store to write them to
+        self.draft = Draft([], [])  # to follow the token that is being decoded
         self._shared = False
 
     def steps(self) -> Steps[None]:
@@ -82,14 +85,19 @@ class Sequence(Job, Generic[Result]):
                 fetched = yield from self._wait_for(engine.storage.fetch(params, self.request, self.kv.capacity))
         yield from engine.wait_to_plan(params.policy)
         with step("match"):
-            self.matches = engine.cache.match(params.prompt, params.salt, self.request, fetched.entries)
-        if fetched.buffer and any(match.segment is fetched.entries[0].segment for match in self.matches.prefix):
+            match = partial(engine.cache.match, params.prompt, params.salt, self.request)
+            self.matches = self.stored = match(fetched.entries)
+            if ahead := self.looks_ahead and engine.lookahead.take(self, self.stored.exact_tokens):
+                self.matches = match([*fetched.entries, ahead])
+        if fetched.buffer and any(each.segment is fetched.entries[0].segment for each in self.matches.prefix):
             engine.cache.reallocate(self.kv, fetched.buffer, self.kv.capacity)
         logits = yield from self._serve(params.policy.plan)
         if self.prefill.report.reused_tokens and logits.isnan().any():
             logits = yield from self._serve_again()
+        if (gained := self.prefill.report.exact_tokens - self.stored.exact_tokens) > 0:
+            self.prefill = replace(self.prefill, report=replace(self.prefill.report, ahead_tokens=gained))
         for entry in fetched.entries:  # a prefix is staged after the reply, as if it had been computed
-            if any(match.segment is entry.segment for match in self.matches.others):
+            if any(match.segment is entry.segment for match in self.stored.others):
                 engine.cache.adopt(entry)
         return logits
 
@@ -116,7 +124,7 @@ class Sequence(Job, Generic[Result]):
         if engine.storage:
             engine.storage.forget(faulty)
         engine.cache.reallocate(self.kv, self.variant.layout.allocate(capacity), capacity)
-        self.matches = replace(self.matches, others=())
+        self.matches, self.stored = replace(self.matches, others=()), replace(self.stored, others=())
         yield from engine.wait_to_plan(self.params.policy)
         return (yield from self._serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers")))
 
@@ -149,6 +157,37 @@ class Sequence(Job, Generic[Result]):
         elif len(tokens) > 1 and not self.engine.backend.capabilities.resumes:
             start = 0
         return (yield from self._compute(np.arange(start, end), logits))
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.engine.config.lookahead and self.params.policy.looks_ahead and self._can_roll_back
+
+    @property
+    def _can_roll_back(self) -> bool:
+        """Whether its KV can be cut anywhere, and go on from there with several tokens. Recurrent state can't."""
+        return bool(self.variant.layout.layers) and self.engine.backend.capabilities.resumes
+
+    def drafter(self) -> Drafter | None:
+        """None with graphs too: a pass that checks a draft can't be replayed."""
+        if not (self.engine.config.drafts and self._can_roll_back) or self.engine.backend.replays_graphs:
+            return None
+        return Drafter(self.params.prompt.tokens, self.engine.cache.replies(self.params.salt, self.request))
+
+    @property
+    def room(self) -> int:
+        """For a draft, after the next token."""
+        return min(self.kv.capacity, self.variant.longest) - self.length - 1
+
+    def with_draft(self, count: int) -> BatchItem:
+        """Its decoding step, and the first `count` tokens of the draft."""
+        assert self.rows
+        tokens, start = np.array([*self.rows.tokens, *self.draft.tokens[:count]]), self.rows.positions[0]
+        return BatchItem(self.kv, self.variant, tokens, np.arange(start, start + len(tokens)), len(tokens))
+
+    def accept(self, token: int) -> None:
+        """A draft's token was right, so its KV counts. That of a wrong one is overwritten before any row sees it."""
+        self.tokens[self.length] = token
+        self.length += 1
 
     def _grow(self, capacity: int) -> Steps[None]:
         """While that doesn't fit, only the oldest call goes on. The others are preempted, and keep their KV."""

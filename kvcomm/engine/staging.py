@@ -8,7 +8,7 @@ from kvcomm.cache.assemble import KVView
 from kvcomm.cache.cut import ComputedKV, cut, provenance_of
 from kvcomm.cache.index import Fidelity, IndexEntry
 from kvcomm.cache.layout import KV
-from kvcomm.cache.segment import Segment, SegmentMatch, all_of
+from kvcomm.cache.segment import Segment, SegmentMatch, all_of, exact_length
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.reuse.interface import Update
 
@@ -29,7 +29,7 @@ class Staging:
         if self._layout.layers:
             tokens = params.prompt.tokens[: self._approximate]
             self._stage_segments(
-                ComputedKV(params.prompt, params.salt, sequence.matches, tokens, sequence.kv.buffer, None)
+                ComputedKV(params.prompt, params.salt, sequence.stored, tokens, sequence.kv.buffer, None)
             )
 
     def stage_call(self) -> None:
@@ -47,7 +47,7 @@ class Staging:
         computed = ComputedKV(
             params.prompt,
             params.salt,
-            sequence.matches,
+            sequence.stored,
             tokens,
             sequence.kv.buffer,
             self._approximate,
@@ -84,7 +84,7 @@ class Staging:
             return (storage is not None and nbytes <= storage.writes.limit) or cache.budget.admits(nbytes)
 
         prefix = cache.prefix(computed.tokens[: self._approximate], computed.salt, request)
-        for entry in cut(self._layout, computed, prefix[-1].end if prefix else 0, admits):
+        for entry in cut(self._layout, computed, exact_length(prefix), admits):
             cache.stage(request, entry, self._used(prefix))
             if storage and entry.prompt_length is None:
                 self.sequence.staged.append(entry)
@@ -98,7 +98,7 @@ class Staging:
         self, computed: ComputedKV, prefix: tuple[SegmentMatch, ...]
     ) -> tuple[Tokens, list[SegmentMatch], list[IndexEntry]]:
         """The exact tokens, their KV, and the passages: new texts, and matched ones, which a tier may lack."""
-        staged, sources, end = self.sequence.staged, list(prefix), prefix[-1].end if prefix else 0
+        staged, sources, end = self.sequence.staged, list(prefix), exact_length(prefix)
         exact = (all_of(entry.segment) for entry in staged if entry.fidelity is Fidelity.EXACT)
         for piece in sorted(exact, key=lambda each: each.start):
             if piece.start <= end < piece.end:

@@ -44,7 +44,9 @@ class Stats(_Audited):
     exact_tokens: int
     reused_tokens: int
     computed_tokens: int
+    ahead_tokens: int
     audit_seconds: float
+    ahead_seconds: float
     routes: list[RouteStats]
 
 
@@ -88,7 +90,9 @@ def stats_of(engine: Engine) -> Stats:
             exact_tokens=totals["exact_tokens"],
             reused_tokens=totals["reused_tokens"],
             computed_tokens=totals["computed_tokens"],
+            ahead_tokens=totals["ahead_tokens"],
             audit_seconds=engine.audits.seconds,
+            ahead_seconds=engine.lookahead.seconds + sum(job.seconds for job in list(engine.lookahead.jobs)),
             routes=_routes(engine),
         )
 

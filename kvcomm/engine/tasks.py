@@ -11,6 +11,7 @@ from torch import Tensor
 from kvcomm.engine.job import Steps
 from kvcomm.engine.sampler import Sampler
 from kvcomm.outputs import FinishReason, Prefill, Reply
+from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.reply import ReplyText
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.reuse.divergence import KL_TOKENS
@@ -58,8 +59,9 @@ class Generate(Task[Reply]):
 
     reply: list[int]
 
-    def __init__(self, sampler: Sampler, text: ReplyText) -> None:
-        self.sampler, self.text, self._limit, self.reply = sampler, text, int(sampler.params.max_new_tokens), []
+    def __init__(self, sampler: Sampler, codec: ChatCodec) -> None:
+        self.sampler, self._codec, self._limit, self.reply = sampler, codec, int(sampler.params.max_new_tokens), []
+        self.text, self._steps = ReplyText(codec.backend, sampler.params.stop), 0
         self.decodes = self._limit > 1
         self.on_text: Callable[[str], None] = lambda piece: None
         self._finish_reason: FinishReason = "stop"
@@ -68,8 +70,26 @@ class Generate(Task[Reply]):
         return prompt_length + min(max(self._limit - 1, KL_TOKENS), _REPLY_ROOM)  # the last token is never fed back
 
     def run(self, sequence: "Sequence[Any]", logits: Tensor) -> Steps[None]:
-        while self.sample(sequence, logits[-1]):
+        goes_on, engine = self.sample(sequence, logits[-1]), sequence.engine
+        follow = engine.lookahead.begin(sequence, self._codec, self._limit) if sequence.looks_ahead else None
+        drafter = sequence.drafter() if goes_on else None
+        while goes_on:
+            if follow:
+                follow(self.text.text, len(self.reply), False)
+            if drafter:
+                sequence.draft = drafter.propose(self.reply, min(self._limit - len(self.reply) - 1, sequence.room))
             logits = yield from sequence.extend(self.reply[-1:])
+            goes_on, self._steps = self._verify(sequence, logits), self._steps + 1
+        if follow:
+            follow(self.text.text, len(self.reply), True)
+
+    def _verify(self, sequence: "Sequence[Any]", logits: Tensor) -> bool:
+        """Sample from each row in turn, as without a draft, for as long as that gives the draft's tokens."""
+        for row, guess in zip(logits, sequence.draft.tokens[: len(logits) - 1], strict=False):
+            if not (goes_on := self.sample(sequence, row)) or self.reply[-1] != guess:
+                return goes_on
+            sequence.accept(guess)
+        return self.sample(sequence, logits[-1])
 
     def sample(self, sequence: "Sequence[Any]", logits: Tensor) -> bool:
         """Add a token to the reply, from logits of [vocabulary]. Returns whether the reply goes on."""
@@ -86,7 +106,7 @@ class Generate(Task[Reply]):
         return False
 
     def result(self, sequence: "Sequence[Any]", timing: Timing) -> Reply:
-        return Reply(self.text.text, self.reply, self._finish_reason, *timing, sequence.prefill.report)
+        return Reply(self.text.text, self.reply, self._finish_reason, *timing, sequence.prefill.report, self._steps)
 
 
 class Replay(Task[Reply]):

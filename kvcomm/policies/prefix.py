@@ -10,6 +10,7 @@ class Prefix(Policy):
     """Takes the longest exact prefix and computes the rest. Replies are the stock model's."""
 
     moves_kv = False
+    looks_ahead = True
 
     def plan(self, context: Context) -> Plan:
         return Plan(reason="the prefix policy takes only exact prefixes")

@@ -157,6 +157,9 @@ class Policy(ABC):
     reads_store: ClassVar[bool] = True
     """False says that plans take nothing, so that no call waits for a store."""
 
+    looks_ahead: ClassVar[bool] = False
+    """True lets the engine compute its calls' prompts ahead. How much of one is exact then depends on timing."""
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()

@@ -40,6 +40,8 @@ class Metrics:
         stats, tiers = llm.engine.stats(), llm.cache.stats()
         yield CounterMetricFamily("kvcomm_audits", "Dense passes that checked a call.", stats["audits"])
         yield CounterMetricFamily("kvcomm_audit_seconds", "Spent on audits and learning.", stats["audit_seconds"])
+        yield CounterMetricFamily("kvcomm_ahead_tokens", "Of prompts, computed by lookahead.", stats["ahead_tokens"])
+        yield CounterMetricFamily("kvcomm_ahead_seconds", "Spent on lookahead, used or not.", stats["ahead_seconds"])
         for name, about, value in (
             ("audited_kl", "Mean KL", stats["audited_kl"]),
             ("audited_top_token", "Share of same top tokens", stats["audited_top_token"]),

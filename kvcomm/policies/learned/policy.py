@@ -36,6 +36,8 @@ class Learned(Policy):
     Audits after some of the replies measure that KL, and teach each route's regression. `max_kl=0` is exact.
     """
 
+    looks_ahead = True
+
     max_kl: float = 0.02
 
     def __post_init__(self) -> None:

@@ -1,0 +1,75 @@
+"""PassCost: what extra rows add to a decoding step, as measured on this device, and how many are worth it."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from math import ceil, sqrt
+
+_WEIGHT = 0.2  # of the latest measurement
+_MOST_CHANGE = 1.5  # a pass counts as at most so many times slower than expected: another process may have had a core
+_RECOVERY = 0.995  # with each plain step, so that rows that once were dear are tried again
+_REUSED_ROW = 0.25  # what a token costs under reuse, as a share of computing it, with the repairs and audits
+_MOST_SLOWDOWN = 2  # of a reply, by a prefill ahead, against decoding without drafts
+_LONG_PASS = 32  # rows, from which a prefill's time is taken to be all arithmetic
+
+
+class PassCost:
+    """A step waits for memory and a row for arithmetic. The two overlap in part, so their squares add up."""
+
+    def __init__(self, cheap_rows: int) -> None:
+        self._cheap_rows = cheap_rows
+        self._steps: dict[int, float] = {}  # seconds without extra rows, by the number of sequences
+        self._row: float | None = None  # seconds for each row of a long pass
+        self._excess = 1.0  # what steps with extra rows took, over what the formula gave
+
+    def draft_lengths(self, chances: Sequence[Sequence[float]]) -> tuple[list[int], float]:
+        """For the most tokens a second: how far to take each sequence's draft, and the tokens that each then gains."""
+        decodes, counts = len(chances), [0] * len(chances)
+        if decodes not in self._steps:
+            return counts, 1
+        rows = sorted(((chance, at) for at, own in enumerate(chances) for chance in own), reverse=True)
+        tokens = list(accumulate((chance for chance, _ in rows), initial=float(decodes)))
+        best = max(range(len(tokens)), key=lambda extra: tokens[extra] / self._seconds(decodes, extra))
+        for _, at in rows[:best]:
+            counts[at] += 1
+        return counts, tokens[best] / decodes
+
+    def ahead_rows(self, decodes: int, drafted: int, tokens: float, pace: float, exact: bool) -> int:
+        """For a prompt that needs `pace` rows for each of the `tokens` that a step gains.
+
+        An `exact` one would cost a whole row for each later, so it gets what doesn't slow the replies too much.
+        Reuse would serve any other for less, so it gets its rows only if they are nearly free.
+        """
+        if decodes not in self._steps:
+            return 0
+        wanted, now = ceil(pace * tokens), self._seconds(decodes, drafted)
+        if not exact:
+            added = self._seconds(decodes, drafted + wanted) - now
+            return wanted if added <= _REUSED_ROW * wanted * self._row_seconds(decodes) else 0
+        most = _MOST_SLOWDOWN * tokens * self._seconds(decodes, 0)
+        return bisect_right(range(1, wanted + 1), most, key=lambda rows: self._seconds(decodes, drafted + rows))
+
+    def _row_seconds(self, decodes: int) -> float:
+        return self._row or self._steps[decodes] / (decodes + self._cheap_rows)
+
+    def _seconds(self, decodes: int, extra: int) -> float:
+        step, row = self._steps[decodes], self._row_seconds(decodes)
+        return max(step, self._excess * sqrt(step**2 + extra * (extra + 2 * decodes) * row**2)) if extra else step
+
+    def note_prefill(self, rows: int, seconds: float) -> None:
+        if rows >= _LONG_PASS:
+            self._row = _towards(self._row, seconds / rows)
+
+    def note_step(self, decodes: int, extra: int, seconds: float) -> None:
+        if not extra:
+            self._steps[decodes] = _towards(self._steps.get(decodes), seconds)
+            self._excess **= _RECOVERY
+        elif decodes in self._steps:
+            self._excess = _towards(self._excess, self._excess * seconds / self._seconds(decodes, extra))
+
+
+def _towards(estimate: float | None, measured: float) -> float:
+    """A first measurement is often far too slow, so one that is much faster replaces the estimate."""
+    if estimate is None or measured * _MOST_CHANGE**2 < estimate:
+        return measured
+    return estimate + _WEIGHT * (min(measured, _MOST_CHANGE * estimate) - estimate)
