@@ -29,6 +29,8 @@ COMMANDS = {
     "bench": Subcommand(
         "Benchmarks.",
         {
+            "team": Subcommand("Time to a team's last token, with all work counted.", "team.team"),
+            "step": Subcommand("A decoding step, beside the time to read its bytes.", "step.step"),
             "speed": Subcommand("Time to first token, beside stock transformers.", "speed.speed"),
             "quality": Subcommand("How far each policy strays from the stock model.", "quality.quality"),
             "sweep": Subcommand("Accuracy, reuse and time on whole tasks.", "sweep.sweep"),

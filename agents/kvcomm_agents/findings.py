@@ -5,15 +5,17 @@ from typing import Any
 
 from kvcomm.backends.hf.configs import context_length, rope_switch
 from kvcomm.backends.hf.variants import Variants
-from kvcomm.cache.layout import LayerLayout, TensorLayout
+from kvcomm.cache.layout import LayerLayout, TensorLayout, free_memory
+from kvcomm.engine.engine import DEFAULT_SHARE
 from kvcomm.policies.registry import POLICIES, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
 
 
 def describe(model: Any, tokenizer: Any) -> dict[str, Any]:
     length, started = context_length(model.config), perf_counter()
-    found = Variants(model).capabilities
+    found = (variants := Variants(model)).capabilities
     seconds, template = perf_counter() - started, ChatCodec(tokenizer, length).render
+    variants.prepare(free_memory(found.devices) // DEFAULT_SHARE)
     return {
         "architecture": type(model).__name__,
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -29,6 +31,8 @@ def describe(model: Any, tokenizer: Any) -> dict[str, Any]:
         "key_error": found.key_error,
         "logit_error": found.logit_error,
         "probe_seconds": seconds,
+        "fused": variants.unfused_because is None,
+        "unfused_because": variants.unfused_because,
         "chat_template": template.has_template,
         "system_role": template.has_template and template.takes.system,
         "tools": template.takes.tools,

@@ -32,6 +32,7 @@ def show_findings(found: Mapping[str, Any]) -> None:
         "bytes per token": f"{found['bytes_per_token']:,}",
         "context": context,
         "chat template": template if found["chat_template"] else "none, so messages are joined as plain text",
+        "fused CPU pass": "yes" if found["fused"] else f"no: {found['unfused_because']}",
         "relative error": f"{errors}, against the model itself",
         "the probe took": f"{found['probe_seconds']:.2f} s",
     }.items():

@@ -39,7 +39,7 @@ def generate_along(
 ) -> tuple[Reply, Tensor]:
     """What greedy `llm.generate` returns, and the logits before each token of `draft`, were that the reply."""
     plain = inputs_of(llm).generate(SamplingParams(max_new_tokens))
-    task = _Drafted(draft, plain.sampler, plain.text)
+    task = _Drafted(draft, plain.sampler, inputs_of(llm).codec)
     return _run(llm, messages, task, dict(options)), task.logits
 
 

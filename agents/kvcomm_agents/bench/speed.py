@@ -20,6 +20,7 @@ from kvcomm_agents.bench.reference import Reference
 from kvcomm_agents.bench.scoring import Score, replay_along
 from kvcomm_agents.bench.stock import check_comparable, run_stock
 from kvcomm_agents.bench.workload import Turn, Workload
+from kvcomm_agents.switches import without
 
 if TYPE_CHECKING:
     from kvcomm_agents.bench.peer import Peer
@@ -219,7 +220,8 @@ class SpeedBench:
     def _measure_decoding(self, turn: Turn, stock: list[float]) -> None:
         """`stock` has the time of each of its tokens."""
         options = CallOptions(agent=turn.agent, request="prefix", salt="prefix", policy="prefix")
-        reply = self._llm.generate(turn.messages, max_new_tokens=len(stock), **options)
+        with without(self._llm, "drafts"), without(self._llm, "lookahead"):
+            reply = self._llm.generate(turn.messages, max_new_tokens=len(stock), **options)
         if len(stock) > 1 and len(reply.token_ids) > 1:
             self._found.decode_context = reply.report.prompt_tokens
             self._found.seconds_per_token["stock"].append((stock[-1] - stock[0]) / (len(stock) - 1))

@@ -30,7 +30,9 @@ def check_comparable(llm: LLMChat) -> None:
         raise ModelError(f"the benchmarks need a cache that can be cut, and this model has none: {found.obstacle}")
 
 
-def run_stock(llm: LLMChat, messages: Messages, max_new_tokens: int = 1) -> tuple[list[float], Reference]:
+def run_stock(
+    llm: LLMChat, messages: Messages, max_new_tokens: int = 1, least: int | None = None
+) -> tuple[list[float], Reference]:
     """The seconds from the call, tokenising included, to each token of a greedy reply, and that reply."""
     started, clock = perf_counter(), _Clock()
     # The two steps of `apply_chat_template`, so that a model without a template or a system role has a baseline too.
@@ -40,6 +42,7 @@ def run_stock(llm: LLMChat, messages: Messages, max_new_tokens: int = 1) -> tupl
         input_ids=inputs["input_ids"].to(input_device(llm.model)),
         attention_mask=inputs["attention_mask"].to(input_device(llm.model)),
         max_new_tokens=max_new_tokens,
+        min_new_tokens=least,
         do_sample=False,
         streamer=clock,
         output_logits=True,

@@ -39,13 +39,14 @@ def demo(model: options.Model = None) -> None:
     """Watch a team read a one-page report under prefix caching, and then with shared KV."""
     from kvcomm import LLMChat
     from kvcomm.backends.hf.loading import silence_transformers
+    from kvcomm_agents.switches import without
     from kvcomm_agents.teams.speaking import Speaker
 
     team, sample = Team.find("review"), _Sample.from_yaml(Path(__file__).parents[1] / "demo.yaml")
     name = model or str(team.model)
     silence_transformers()
     note(f"loading {name}")
-    with LLMChat(name, policy="prefix") as exact, LLMChat(name) as shared:
+    with LLMChat(name, policy="prefix") as exact, LLMChat(name) as shared, without(shared, "lookahead"):
         show(f"{sample.report}\n", "dim")
         show("With prefix caching\n", "bold")
         for agent in team.cast():  # so that both runs start with the system prompts cached

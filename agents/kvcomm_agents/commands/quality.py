@@ -45,6 +45,7 @@ def quality(
     from kvcomm_agents.bench.machine import machine
     from kvcomm_agents.bench.quality import QualityBench
     from kvcomm_agents.bench.quality_report import show_summaries, summarise
+    from kvcomm_agents.switches import without
     from kvcomm_agents.teams.lengths import check_lengths
 
     silence_transformers()
@@ -52,7 +53,7 @@ def quality(
     questions = {f"case {skip + number}": case.question for number, case in enumerate(cases, 1)}
     tokenizer = check_lengths(ModelSource.of(name, revision, trust_remote_code), team, questions.items())
     loading = (name, revision, dtype, device_map, trust_remote_code)
-    with options.open_chat(*loading, tokenizer=tokenizer, config=config) as llm:
+    with options.open_chat(*loading, tokenizer=tokenizer, config=config) as llm, without(llm, "lookahead"):
         bench, calls = QualityBench(llm, team, policies), []
         for number, case in enumerate(cases, 1):
             note(f"case {number} of {len(cases)}")

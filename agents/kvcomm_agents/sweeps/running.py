@@ -16,6 +16,7 @@ from kvcomm_agents.sandbox import SandboxError
 from kvcomm_agents.sweeps.journal import Journal
 from kvcomm_agents.sweeps.plan import Block, Plan
 from kvcomm_agents.sweeps.rows import Call, Result, Start
+from kvcomm_agents.switches import without
 from kvcomm_agents.tasks.base import Question
 from kvcomm_agents.teams.meeting import explain, meet
 from kvcomm_agents.teams.speaking import Speaker
@@ -39,7 +40,7 @@ def run_plan(
     """
     for policy in plan.policies.values():
         inputs_of(llm).policy(policy)  # one that the model can't follow would fail every question
-    with journal.appending():
+    with journal.appending(), without(llm, "lookahead"):
         if journal.done >= plan.results:
             return
         journal.add(_start(llm, plan, journal))

@@ -1,0 +1,61 @@
+"""`kvcomm bench step`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kvcomm import InvalidRequest
+from kvcomm_agents.commands import options
+from kvcomm_agents.readers.conversations import Conversation, read_conversations
+from kvcomm_agents.terminal import milliseconds, note, show, show_json
+
+
+def step(
+    context: Annotated[int, Option(min=1, help="Tokens of prose in the prompt.")] = 2000,
+    tokens: Annotated[int, Option(min=1, help="Steps that are timed.")] = 64,
+    path: Annotated[Path | None, Option("--input", help="Conversations, to count tokens a step with drafts.")] = None,
+    memory: options.Memory = None,
+    as_json: options.Json = False,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    dtype: options.Dtype = None,
+    device_map: options.DeviceMap = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """A decoding step without drafts, beside the time that reading its weights and KV takes."""
+    conversations = list(read_conversations(path)) if path else []
+    config = {**dict(options.engine_config(None, memory) or ()), "drafts": False}
+
+    from kvcomm.chat import inputs_of
+    from kvcomm_agents.bench.machine import machine
+    from kvcomm_agents.bench.prose import Passages, read_prose
+    from kvcomm_agents.bench.replay import check_fits
+    from kvcomm_agents.bench.step import bandwidth, drafted, step_bytes, step_seconds
+
+    name = options.DEFAULT_MODEL if model is None else model
+    with options.open_chat(name, revision, dtype, device_map, trust_remote_code, config=config) as llm:
+        codec = inputs_of(llm).codec
+        messages = [{"role": "user", "content": Passages(read_prose(None), codec).take(context)}]
+        codec.check_fits(length := len(codec.encode_chat(messages).tokens) + tokens, "the prompt and the reply are")
+        seconds, nbytes = step_seconds(llm, messages, tokens), step_bytes(llm, length - tokens // 2)
+        speed = bandwidth(llm.model.device)
+        found = {"step": seconds, "floor": nbytes / speed, "bytes": nbytes, "bandwidth": speed}
+
+        def fitting() -> Iterator[Conversation]:
+            for conversation in conversations:
+                try:
+                    check_fits(conversation, codec)
+                    yield conversation
+                except InvalidRequest as error:
+                    note(f"kvcomm: skipped {conversation.where}: {error}")
+
+        found |= drafted(fitting(), codec, inputs_of(llm).engine.scheduler.cost) if path else {}
+        if as_json:
+            return show_json({"kind": "step", "model": name, **found, **machine(llm)})
+    floor = f"{milliseconds(found['floor'])} ({nbytes / 1e6:,.0f} MB at {speed / 1e9:.1f} GB/s)"
+    show(f"A step takes {milliseconds(seconds)}: {seconds / found['floor']:.2f} times its floor of {floor}.")
+    if path:
+        show(f"Drafts give {found['tokens_a_step']:.2f} tokens a step, in {found['rows_a_step']:.1f} rows.")
+    return None
