@@ -108,6 +108,9 @@ class Backend(Protocol):
     def layout_for(self, length: int) -> KVLayout:
         """That of the variants for a prompt of `length` tokens, whatever their adapters."""
 
+    def is_hooked(self) -> bool:
+        """Whether code of the user's watches the model's passes, and so mustn't be shown guessed tokens."""
+
     def generation_defaults(self) -> GenerationDefaults: ...
     def snapshot(self, kv: Allocation) -> Snapshot: ...
     def restore(self, kv: Allocation, snapshot: Snapshot) -> None: ...

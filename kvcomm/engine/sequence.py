@@ -87,7 +87,7 @@ class Sequence(Job, Generic[Result]):
         with step("match"):
             match = partial(engine.cache.match, params.prompt, params.salt, self.request)
             self.matches = self.stored = match(fetched.entries)
-            if ahead := self.looks_ahead and engine.lookahead.take(self, self.stored.exact_tokens):
+            if ahead := engine.lookahead.jobs and self.looks_ahead and engine.lookahead.take(self, self.stored.exact_tokens):
                 self.matches = match([*fetched.entries, ahead])
         if fetched.buffer and any(each.segment is fetched.entries[0].segment for each in self.matches.prefix):
             engine.cache.reallocate(self.kv, fetched.buffer, self.kv.capacity)
@@ -160,16 +160,17 @@ class Sequence(Job, Generic[Result]):
 
     @property
     def looks_ahead(self) -> bool:
-        return self.engine.config.lookahead and self.params.policy.looks_ahead and self._can_roll_back
+        return self.engine.config.lookahead and self.params.policy.looks_ahead and self._takes_guesses
 
-    @property
-    def _can_roll_back(self) -> bool:
-        """Whether its KV can be cut anywhere, and go on from there with several tokens. Recurrent state can't."""
-        return bool(self.variant.layout.layers) and self.engine.backend.capabilities.resumes
+    @cached_property
+    def _takes_guesses(self) -> bool:
+        """Its KV must be one that can be cut anywhere, and go on from there. Recurrent state can't."""
+        backend = self.engine.backend
+        return bool(self.variant.layout.layers) and backend.capabilities.resumes and not backend.is_hooked()
 
     def drafter(self) -> Drafter | None:
         """None with graphs too: a pass that checks a draft can't be replayed."""
-        if not (self.engine.config.drafts and self._can_roll_back) or self.engine.backend.replays_graphs:
+        if not (self.engine.config.drafts and self._takes_guesses) or self.engine.backend.replays_graphs:
             return None
         return Drafter(self.params.prompt.tokens, self.engine.cache.replies(self.params.salt, self.request))
 

@@ -75,6 +75,14 @@ def test_a_draft_stops_at_the_end_of_the_context(make_llm):
     assert again.steps < len(again.token_ids) / 2
 
 
+def test_a_hook_sees_one_token_in_each_step(llm):
+    llm.generate(PROMPT, max_new_tokens=20)
+    rows = []
+    llm.model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[1]))
+    assert llm.generate(PROMPT, max_new_tokens=20).steps == 19
+    assert rows == [1] * 20
+
+
 def test_recurrent_state_gets_no_drafts(make_llm):
     with pytest.warns(UserWarning, match="can't be moved"):
         llm = make_llm(build("lfm2"), tokenizer())

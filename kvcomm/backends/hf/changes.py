@@ -11,15 +11,20 @@ _STOCK = ("torch.", "transformers.", "peft.")
 
 
 def is_stock(modules: list[nn.Module]) -> bool:
-    """A user's own module or hook may keep state, or know modules by their identity, so it must have the original.
+    """A user's own module or hook may keep state, or know modules by their identity, so it must have the original."""
+    replaced = any("forward" in vars(module) for module in modules)
+    return not (replaced or has_own_hooks(modules)) and _are_stock([nn.Linear.forward, *set(map(type, modules))])
 
-    Transformers leaves hooks of its own on a model that was once asked for its hidden states.
-    """
+
+def has_own_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Not those that transformers leaves on a model that was once asked for its hidden states."""
     hooks = [base._global_forward_hooks, base._global_forward_pre_hooks]
     hooks += (each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks))
-    code = [nn.Linear.forward, *set(map(type, modules)), *(hook for each in hooks for hook in each.values())]
-    replaced = any("forward" in vars(module) for module in modules)
-    return not replaced and all(str(getattr(each, "__module__", "")).startswith(_STOCK) for each in code)
+    return not _are_stock(hook for each in hooks for hook in each.values())
+
+
+def _are_stock(code: Iterable[object]) -> bool:
+    return all(str(getattr(each, "__module__", "")).startswith(_STOCK) for each in code)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvcomm.backends.base import Backend, BatchItem, GenerationDefaults, Interrupted, Snapshot
 from kvcomm.backends.hf.caches import copy_cache, to_dynamic_cache
+from kvcomm.backends.hf.changes import has_own_hooks
 from kvcomm.backends.hf.configs import generation_defaults
 from kvcomm.backends.hf.fingerprint import fingerprint, fingerprints_v1, model_id
 from kvcomm.backends.hf.forward import Forward
@@ -53,6 +54,9 @@ class ModelRunner(Variants, Backend):
             if len(items) == 1:
                 return [error]
         return [self._pass([item], interrupt)[0] for item in items]  # alone, each finds out whose fault it was
+
+    def is_hooked(self) -> bool:
+        return has_own_hooks(self._given.modules())
 
     def generation_defaults(self) -> GenerationDefaults:
         return generation_defaults(self._given)
