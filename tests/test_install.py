@@ -99,7 +99,7 @@ def test_every_package_that_the_source_imports_is_declared():
     extras, providers = PROJECT["optional-dependencies"], packages_distributions()
     core = names(PROJECT["dependencies"]) | {"pydantic-core"}  # which pydantic pins, as fastapi does starlette
     serving = names(extras["ray"] + extras["serve"]) | {"starlette"}
-    optional = {"serve": serving} | dict.fromkeys(("clients", "peer", "serve_report"), names(extras["serve"]))
+    optional = {"serve": serving} | dict.fromkeys(("clients", "peer", "serve_report", "sides"), names(extras["serve"]))
     optional |= dict.fromkeys(("plot", "plots"), names(extras["plot"]))
     for path in (path for folder in ("kvcomm", "agents") for path in (ROOT / folder).rglob("*.py")):
         nodes = list(ast.walk(ast.parse(path.read_text())))
