@@ -87,7 +87,11 @@ class Sequence(Job, Generic[Result]):
         with step("match"):
             match = partial(engine.cache.match, params.prompt, params.salt, self.request)
             self.matches = self.stored = match(fetched.entries)
-            if ahead := engine.lookahead.jobs and self.looks_ahead and engine.lookahead.take(self, self.stored.exact_tokens):
+            if (
+                ahead := engine.lookahead.jobs
+                and self.looks_ahead
+                and engine.lookahead.take(self, self.stored.exact_tokens)
+            ):
                 self.matches = match([*fetched.entries, ahead])
         if fetched.buffer and any(each.segment is fetched.entries[0].segment for each in self.matches.prefix):
             engine.cache.reallocate(self.kv, fetched.buffer, self.kv.capacity)

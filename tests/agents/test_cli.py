@@ -190,6 +190,7 @@ def test_bench_speed_runs_every_method_on_text_that_is_new_in_every_request(kvco
     assert summary["decode_context"] == row["stock", "3"]["computed_tokens"]
 
 
+@pytest.mark.slow
 def test_bench_speed_shows_tables_and_draws_a_plot(kvcomm, tmp_path):
     flags = ["--policy", "rotate", "--profile", "--plot", tmp_path / "speed.svg"]
     status, out, _ = kvcomm("bench", "speed", "--random-weights", "tiny", *flags, *SMALL)
@@ -261,6 +262,7 @@ def test_code_runs_only_when_it_is_allowed(kvcomm, tmp_path, model_folder, sandb
     assert kvcomm(*run, "--run-code")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_terminal_without_unicode_gets_escapes(team):
     command = [Path(sys.executable).with_name("kvcomm"), "run", team(), "--question", "Zoë"]

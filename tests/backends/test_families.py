@@ -24,9 +24,11 @@ from tests.support import (
 )
 
 A, B = text("A", 60), text("B", 60)
+# One for each kind of attention and rotation. The others run with the slow tests.
+QUICK = ("llama", "mistral", "gemma4_text", "phi3, LongRoPE", "deepseek_v3, YaRN", "gpt_oss", "gpt_neox")
 
 
-@pytest.fixture(params=MOVABLE)
+@pytest.fixture(params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.heavy) for name in MOVABLE])
 def family_llm(request, make_llm):
     return make_llm(build(request.param))
 

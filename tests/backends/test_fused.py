@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kvcomm.backends.cpu import kernel
+from tests.programs import program
 from tests.support import chat, error, logit_error, stock_logits, stock_tokens, text, wide_model
 
 MODELS = {
@@ -16,6 +17,11 @@ MODELS = {
     "mistral": {"sliding_window": 70},
 }
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these flags are for x86")
+
+
+@pytest.fixture(autouse=True)
+def compiler():
+    program("cc", "gcc")
 
 
 def fused_chat(make_llm, family="llama", dtype=torch.float32, checkpoint=torch.bfloat16, **options):
@@ -96,10 +102,10 @@ def test_the_threads_setting_is_the_engines_alone(make_llm):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-compiler", "couldn't be built"), ("false", "couldn't compile")]
+    ("command", "cause"), [("no-such-compiler", "couldn't be built"), ("false", "couldn't compile")]
 )
-def test_without_a_compiler_the_stock_model_runs(make_llm, monkeypatch, compiler, cause):
-    monkeypatch.setenv("CC", compiler)
+def test_without_a_compiler_the_stock_model_runs(make_llm, monkeypatch, command, cause):
+    monkeypatch.setenv("CC", command)
     llm = make_llm(wide_model(), policy="prefix")
     assert cause in llm._engine.backend.unfused_because
     assert logit_error(llm, chat(1, text(1))) < 1e-4

@@ -71,6 +71,7 @@ def test_nothing_is_predicted_for_another_salt_or_a_policy_that_does_not_ask(llm
     assert ahead(ask(llm, 2, policy="rotate")) == ahead(ask(llm, 3, policy="rotate")) == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_wrong_guesses_change_no_token_and_stop_until_one_would_be_right(llm, make_llm):
     plain, seconds = make_llm(tiny_model(eos_token_id=10_000), policy="prefix", config={"lookahead": False}), []
     for seed in range(6):

@@ -51,6 +51,7 @@ def test_the_budget_is_kept_from_the_first_request_and_a_tighter_one_computes_mo
     assert 0 < reused(runs[0.0007]) < reused(runs[100])
 
 
+@pytest.mark.slow
 def test_the_regression_lowers_kl_on_its_own_route_and_on_a_new_one(gentle):
     def later(salt, reader):
         calls = []
@@ -117,6 +118,7 @@ def test_a_short_text_on_a_new_route_is_computed_and_the_rest_stays_cheap(gentle
 
 
 @pytest.mark.parametrize("change", ["text", "system prompt"])
+@pytest.mark.slow
 def test_other_traffic_is_audited_at_once(gentle, change):
     train(gentle, range(30), policy=LOOSE)
     before = gentle.engine.stats()["audits"]
@@ -169,6 +171,7 @@ def test_a_conversation_does_not_recompute_what_its_earlier_turn_did(gentle):
     assert len(computed(second.report) & computed(first.report)) < 5
 
 
+@pytest.mark.slow
 def test_a_routes_state_does_not_grow_with_use(llm):
     train(llm, range(3), policy=LOOSE)
     early = llm.engine.stats()
