@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kvcomm.cache.scope import scope
-from kvcomm.cache.segment import Segment, SegmentMatch
+from kvcomm.cache.segment import Segment, SegmentMatch, exact_length
 from kvcomm.engine.engine import Engine
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.tokens import Part, Prompt
@@ -92,7 +92,7 @@ class _EngineTierControl(TierControl):
         pinned = bool(prefix or runs) and self._cache.budget.pinned.issuperset(
             match.segment for match in (*prefix, *runs)
         )
-        return Held(prefix[-1].end if prefix else 0, sum(map(len, runs)), pinned)
+        return Held(exact_length(prefix), sum(map(len, runs)), pinned)
 
     def pin(self, content: Chain, pinned: bool) -> int:
         return self._cache.pin(self._segments(content), pinned)
@@ -104,6 +104,7 @@ class _EngineTierControl(TierControl):
         ):
             removed += count  # one copy of a text may have hidden another
         if self._is_own(content.space):
+            self._engine.lookahead.clear(_scope_of(content))
             removed += self._cache.remove(self._cache.conversations_with(content.tokens, _scope_of(content)))
         return removed
 

@@ -7,6 +7,7 @@ from math import ceil, sqrt
 
 _WEIGHT = 0.2  # of the latest measurement
 _MOST_CHANGE = 1.5  # a pass counts as at most so many times slower than expected: another process may have had a core
+_LEAST_EXCESS = 0.7
 _RECOVERY = 0.995  # with each plain step, so that rows that once were dear are tried again
 _REUSED_ROW = 0.25  # what a token costs under reuse, as a share of computing it, with the repairs and audits
 _MOST_SLOWDOWN = 2  # of a reply, by a prefill ahead, against decoding without drafts
@@ -65,7 +66,8 @@ class PassCost:
             self._steps[decodes] = _towards(self._steps.get(decodes), seconds)
             self._excess **= _RECOVERY
         elif decodes in self._steps:
-            self._excess = _towards(self._excess, self._excess * seconds / self._seconds(decodes, extra))
+            excess = _towards(self._excess, self._excess * seconds / self._seconds(decodes, extra))
+            self._excess, self._steps[decodes] = max(excess, _LEAST_EXCESS), min(self._steps[decodes], seconds)
 
 
 def _towards(estimate: float | None, measured: float) -> float:

@@ -25,10 +25,12 @@ from kvcomm.prompt.tokens import common_length
 if TYPE_CHECKING:
     from kvcomm.engine.sequence import Sequence
 
-_BUDGET_SHARE = 1 / 8  # that one guess may take
+_BUDGET_SHARE = 1 / 8  # that all guesses together may take
 _MOST_JOBS = 8
 _MOST_CHARACTERS = 1 << 22  # of earlier calls' text, under all salts together
 _REPLY_ROOM, _SLACK, _READ_EVERY = 1024, 16, 4  # tokens
+
+_no_harm = logger.catch(message="a guess at the next prompt failed")  # the call goes on, and it returns None
 
 
 class _Expected(NamedTuple):
@@ -54,9 +56,9 @@ class AheadJob(Job):
         self._kv: Allocation | None = None
         self._text, self._read = GrowingText(codec), 0  # tokens of the reply that the text has been given
         self._text.update(prediction.before, whole=False)
-        self._length = exact_length(self._stored_prefix())
         more = 0 if prediction.after is None else min(limit, _REPLY_ROOM) + len(prediction.after)
         self._capacity = min(len(self._text.tokens) + more + _SLACK, self._variant.longest)
+        self._length = exact_length(self._stored_prefix())
 
     def follow(self, reply: str, tokens: int, ended: bool) -> None:
         before, after, strips = self._prediction
@@ -84,6 +86,9 @@ class AheadJob(Job):
         with budget.lock:
             if self.dropped:
                 return
+            others = [each for each in budget.charges if isinstance(each, AheadJob)]  # oldest first
+            while nbytes + sum(budget.charges[each].nbytes for each in others) > _BUDGET_SHARE * budget.limit:
+                others.pop(0).drop()
             self._kv = kv
             budget.add(self, Charge(nbytes, self._forget))
             budget.trim()
@@ -126,7 +131,8 @@ class AheadJob(Job):
         self._woken.set()  # so that the engine lets go of its buffer
 
     def _stored_prefix(self) -> tuple[SegmentMatch, ...]:
-        return self._cache.prefix(np.array(self._text.tokens, dtype=np.int64), self.salt, self._request)
+        tokens = np.array(self._text.tokens[: self._capacity], dtype=np.int64)
+        return self._cache.prefix(tokens, self.salt, self._request)
 
     def _on_end(self, error: BaseException | None) -> None:
         if error:  # it harms no call
@@ -145,6 +151,7 @@ class Lookahead:
         self.jobs: list[AheadJob] = []  # oldest first
         self.seconds = 0.0  # of those that are gone
 
+    @_no_harm
     def begin(self, sequence: "Sequence[Any]", codec: ChatCodec, limit: int) -> Callable[[str, int, bool], None]:
         """A reply of up to `limit` tokens begins. Returns what takes its text, its length and whether it is over."""
         params, request = sequence.params, self._request_of(sequence)
@@ -157,16 +164,16 @@ class Lookahead:
         if last := predictor.begin(call, lambda last: _Expected(exact, last.reply_tokens)):
             for each in (each for each in self.jobs if each.call is last):
                 each.drop()
+        if request:  # the entry mustn't refer to its request, which its owner may abandon
+            entry = LogEntry(*(partial(self._request_ended, params.salt, request, each) for each in (True, False)))
+            self._cache.transactions.stage(sequence.request, (self, params.salt), entry)
         if guess := predictor.predict(call):
             self.jobs.append(job := AheadJob(sequence, call, guess, codec, limit))
-            # No call of this request can come once it has ended, and none at all if this one fails.
-            give_up = partial(self._give_up, job, predictor)
-            entry = LogEntry(give_up if request else lambda: None, job.drop)
-            self._cache.transactions.stage(sequence.request, call, entry)
             sequence.future.add_done_callback(job.drop_if_failed)
             if len(self.jobs) > _MOST_JOBS:
-                self._give_up(self.jobs[0], self.predictors.get(self.jobs[0].salt, predictor))
+                self._give_up(self.jobs[0])
 
+        @_no_harm
         def follow(reply: str, tokens: int, ended: bool) -> None:
             if job and not job.dropped:
                 job.follow(reply, tokens, ended)
@@ -178,6 +185,7 @@ class Lookahead:
 
         return follow
 
+    @_no_harm
     def take(self, sequence: "Sequence[Any]", stored: int) -> IndexEntry | None:
         """What was computed ahead for a call that has `stored` tokens of exact prefix without it."""
         for job in self.jobs:
@@ -191,10 +199,10 @@ class Lookahead:
         """The oldest job that has rows to run."""
         return next((job for job in list(self.jobs) if job.left), None)
 
-    def clear(self) -> None:
-        """For any thread."""
-        self.predictors = {}
-        for job in list(self.jobs):
+    def clear(self, salt: str | None = None) -> None:
+        """Forget all, or all under one salt. For any thread."""
+        self.predictors = {other: each for other, each in self.predictors.copy().items() if salt not in (None, other)}
+        for job in [job for job in list(self.jobs) if salt in (None, job.salt)]:
             job.drop()
 
     def retire(self) -> None:
@@ -207,8 +215,15 @@ class Lookahead:
     def _request_of(sequence: "Sequence[Any]") -> str | None:
         return None if sequence.params.request is None else sequence.request.uid
 
-    @staticmethod
-    def _give_up(job: AheadJob, predictor: Predictor[_Expected]) -> None:
-        if not job.dropped:
+    def _request_ended(self, salt: str, request: str, committed: bool) -> None:
+        """For any thread. What was learned may hold the text of one that is discarded."""
+        if not committed:
+            self.clear(salt)
+        for job in list(self.jobs):
+            if (job.salt, job.call.request) == (salt, request):
+                self._give_up(job)
+
+    def _give_up(self, job: AheadJob) -> None:
+        if not job.dropped and (predictor := self.predictors.get(job.salt)):
             predictor.miss(job.call)
-            job.drop()
+        job.drop()

@@ -158,7 +158,8 @@ class Scheduler:
             return 0
         if not decodes:
             return self._limits.budget // 4 if self._pause_left() <= 0 else 0
-        return self.cost.ahead_rows(decodes, drafted, tokens, job.pace, job.exact) if self._ragged else 0
+        rows = self.cost.ahead_rows(decodes, drafted, tokens, job.pace, job.exact) if self._ragged else 0
+        return min(rows, self._limits.budget // 4)
 
     def _next_admitted(self) -> Sequence[Any] | None:
         """A call starts when a pass has room for it, or if it is much shorter than the prefills under way.

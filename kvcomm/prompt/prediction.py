@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 _CALLS = 32  # that are remembered, and so many agents' successors
 _ANCESTORS = 8
 _OVERHEAD = 1 << 13  # characters that a predictor counts as, beside its texts
-_PROBE = 16  # characters; less than twice as many in common may be missed
+_PROBE = 16  # characters, that are looked for at a time
+_MOST_PROBES = 64  # of one prompt, evenly spaced; a run that is shorter than that space may be missed
 _MOST_MISSES = 3  # after which guessing starts again only once a guess would have been right
 
 Tag = TypeVar("Tag")
@@ -73,7 +74,10 @@ class Predictor(Generic[Tag]):
 
     def begin(self, call: Call, tag: Callable[[Call], Tag]) -> Call | None:
         """Learn how `call` came about, and return the one that it follows. Predictions will come with its `tag`."""
-        candidates = (each for each in reversed(self._calls) if each.request == call.request)
+        least = 1 if call.request else _PROBE  # a shorter reply is in unrelated prompts by chance
+        candidates = (
+            each for each in reversed(self._calls) if each.request == call.request and len(each.reply) >= least
+        )
         if not (last := next((each for each in candidates if each.reply.strip() in call.prompt), None)):
             return None
         call.ancestors = [(last.prompt, last.reply), *last.ancestors[: _ANCESTORS - 1]]
@@ -162,14 +166,14 @@ def _with_replies(text: str, texts: _Texts, first: int = 1) -> list[_Piece]:
 
 def _longest_shared(text: str, source: str) -> tuple[int, int, int]:
     """The longest run of both: where it starts in `text` and in `source`, and its length."""
-    best, probe = (0, 0, 0), 0
+    best, probe, stride = (0, 0, 0), 0, max(_PROBE, len(source) // _MOST_PROBES)
     while probe + _PROBE <= len(source):
-        after = _PROBE
+        after = 0
         if (at := text.find(source[probe : probe + _PROBE])) >= 0:
-            before = _shared_length(text[:at][::-1], source[:probe][::-1])
+            before = _shared_length(text[:at][: -2 * stride : -1], source[:probe][: -2 * stride : -1])
             after = _shared_length(text[at:], source[probe:])
             best = max(best, (at - before, probe - before, before + after), key=lambda run: run[2])
-        probe += after
+        probe += max(after, stride)
     return best
 
 

@@ -3,10 +3,12 @@
 import platform
 import threading
 
+import numpy as np
 import pytest
 import torch
 
 from kvcomm.backends.cpu import kernel
+from kvcomm.policies import Plan, Policy
 from tests.programs import program
 from tests.support import chat, error, logit_error, stock_logits, stock_tokens, text, wide_model
 
@@ -85,6 +87,18 @@ def test_scattered_rows_and_probes_give_what_the_stock_pass_gives(make_llm, poli
     assert error(found[0].logits, found[1].logits) < 1e-4
 
 
+def test_a_probe_may_give_its_positions_in_32_bits(make_llm):
+    llm, found = fused_chat(make_llm), []
+
+    class Probing(Policy):
+        def plan(self, context):
+            found.extend(context.probe_kv([], np.arange(40, dtype=kind), 1).content(1) for kind in (np.int32, np.int64))
+            return Plan()
+
+    llm.prefill(chat(1, text(1)), policy=Probing())
+    assert found[0].equal(found[1])
+
+
 def test_calls_in_one_batch_on_three_threads_give_the_stock_tokens(make_llm):
     llm = fused_chat(make_llm, config={"threads": 3})
     prompts = [chat(seed, text(seed, 5 + 90 * seed)) for seed in range(6)]
@@ -112,7 +126,9 @@ def test_without_a_compiler_the_stock_model_runs(make_llm, monkeypatch, command,
 
 
 def test_a_model_that_computes_something_else_is_found_out(make_llm):
-    llm = make_llm(wide_model(hidden_act="relu"), policy="prefix")
+    assert "not relu" in make_llm(wide_model(hidden_act="relu"))._engine.backend.unfused_because
+    (model := wide_model()).model.layers[1].mlp.act_fn = torch.nn.ReLU()
+    llm = make_llm(model, policy="prefix")
     assert "other logits" in llm._engine.backend.unfused_because
     assert logit_error(llm, chat(1, text(1))) < 1e-4
 

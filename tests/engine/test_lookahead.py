@@ -83,6 +83,25 @@ def test_wrong_guesses_change_no_token_and_stop_until_one_would_be_right(llm, ma
     assert [ahead(ask(llm, seed, agents=2))[1] > 150 for seed in (6, 7, 8)] == [False, False, True]
 
 
+def test_discarding_a_request_or_evicting_text_forgets_what_was_learned(llm):
+    ask(llm, 0, request="uid", agents=2)
+    llm.engine.discard_request("uid")
+    assert ahead(ask(llm, 1, agents=2)) == [0, 0]
+    llm.cache.evict(text("task 1", 150))
+    assert ahead(ask(llm, 2, agents=2)) == [0, 0]
+    assert ahead(ask(llm, 3, agents=2))[1] > 150
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["prompt.prediction.Predictor.begin", "engine.lookahead.AheadJob.follow", "engine.lookahead.AheadJob.entry_for"],
+)
+def test_a_guess_that_fails_harms_no_call(llm, monkeypatch, part):
+    ask(llm, 0, agents=2)
+    monkeypatch.setattr(f"kvcomm.{part}", lambda *_: 1 / 0)
+    assert [len(reply.token_ids) for _, reply in ask(llm, 1, agents=2)] == [40, 40]
+
+
 def test_a_guess_keeps_to_memory_and_goes_with_a_call_that_is_cancelled(make_llm):
     small, llm = (
         make_llm(tiny_model(eos_token_id=10_000), policy="prefix", config={"memory": each}) for each in ("1MB", "50MB")
@@ -94,3 +113,4 @@ def test_a_guess_keeps_to_memory_and_goes_with_a_call_that_is_cancelled(make_llm
         assert llm._engine.lookahead.jobs
     llm.engine.drain()
     assert not llm._engine.lookahead.jobs
+    assert llm.engine.stats()["open_requests"] == 0

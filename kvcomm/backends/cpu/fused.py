@@ -69,9 +69,10 @@ class FusedDecoder:
         """Each item's logits. With `kv_until`, the pass ends once that layer has its KV, and there are none."""
         model, ends = self._model, list(accumulate(map(len, items)))
         tokens, positions = (
-            np.concatenate([getattr(item, name) for item in items]) for name in ("tokens", "positions")
+            np.concatenate([getattr(item, name) for item in items], dtype=np.int64) for name in ("tokens", "positions")
         )
-        wanted = np.array([row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end)])
+        rows = (row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end))
+        wanted = np.fromiter(rows, np.int64)
         embedded = self._embed(torch.from_numpy(tokens)[None], torch.from_numpy(positions)[None])
         states, cos, sin = (each.float().contiguous() for each in embedded)
         logits = torch.empty(len(wanted), model.head.outputs, dtype=torch.float32)

@@ -33,6 +33,8 @@ def fused_weights(model: Any, modules: list[nn.Module]) -> list[Tensor]:
         not type(each).__module__.startswith(("torch.", "transformers.")) for each in modules
     ):
         raise NoKernel("the model has adapters, hooks, modules or kinds of weight of its own")
+    if model.config.hidden_act not in ("silu", "swish"):
+        raise NoKernel(f"it is for SiLU, not {model.config.hidden_act}")
     if model.config.hidden_size * model.config.intermediate_size < _LEAST_WEIGHTS:
         raise NoKernel("the model is too small to gain from it")
     return weights
