@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
 from queue import SimpleQueue
@@ -59,6 +59,7 @@ class GenerateOptions(CallOptions, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     handover: str | None
+    next_messages: Callable[[str], Messages] | None
 
 
 class LLMChat(Closing):
@@ -139,6 +140,7 @@ class LLMChat(Closing):
             seed: makes sampling repeatable
             stop: a string, or several, before which the reply ends
             handover: the id under which another engine hands over this prompt's prefill
+            next_messages: a function from this reply's text to the next call's messages, which are then computed ahead
         """
         return self._run(*self._generation(perf_counter(), messages, options))
 
@@ -165,7 +167,7 @@ class LLMChat(Closing):
 
         The keywords for decoding are accepted, so that one can stand in for the other, and have no effect.
         """
-        _, handover, call_options = _split(options)
+        _, handover, _, call_options = _split(options)
         task = Replay(reply, self._inputs.codec.encode_text(reply))
         # Tokenising the reply stands in for decoding, which comes after the first token.
         params = self._params(perf_counter(), messages, call_options)
@@ -220,19 +222,21 @@ class LLMChat(Closing):
         if self._closed:
             raise InvalidRequest("this chat is closed")
 
-    def _params(self, started: float, messages: Messages, options: Mapping[str, Any]) -> RequestParams:
+    def _params(
+        self, started: float, messages: Messages, options: Mapping[str, Any], next_messages: Any = None
+    ) -> RequestParams:
         if unknown := options.keys() - CallOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         self._check_open()
-        given = {**options, "tools": tool_schemas(options.get("tools"))}
+        given = {**options, "tools": tool_schemas(options.get("tools")), "next_messages": next_messages}
         policy = given.pop("policy", None)
         return self._inputs.params(started, messages, self.policy if policy is None else policy, **given)
 
     def _generation(
         self, started: float, messages: Messages, options: Mapping[str, Any]
     ) -> tuple[RequestParams, Generate]:
-        sampling, handover, call_options = _split(options)
-        params, task = self._params(started, messages, call_options), self._inputs.generate(sampling)
+        sampling, handover, next_messages, call_options = _split(options)
+        params, task = self._params(started, messages, call_options, next_messages), self._inputs.generate(sampling)
         return self._received(params, task, handover), task
 
     def _received(self, params: RequestParams, task: Task[Any], handover: str | None) -> RequestParams:
@@ -255,11 +259,11 @@ def inputs_of(llm: LLMChat) -> InputProcessor:
     return _inputs[llm]
 
 
-def _split(options: Mapping[str, Any]) -> tuple[SamplingParams, str | None, dict[str, Any]]:
-    """The keywords for decoding, checked; the hand-over's id; and the others."""
+def _split(options: Mapping[str, Any]) -> tuple[SamplingParams, str | None, Any, dict[str, Any]]:
+    """The keywords for decoding, checked; `handover`; `next_messages`; and the others."""
     others = dict(options)
-    handover = others.pop("handover", None)
-    return SamplingParams.of(**{name: others.pop(name, None) for name in _SAMPLING}), handover, others
+    handover, next_messages = others.pop("handover", None), others.pop("next_messages", None)
+    return SamplingParams.of(**{name: others.pop(name, None) for name in _SAMPLING}), handover, next_messages, others
 
 
 def _read_config(config: object) -> KVCommConfig | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 import yaml
@@ -79,6 +79,7 @@ class KVCommConfig(Settings):
     `drafts` guesses a reply's next tokens from earlier text, and checks them in the same pass.
     `lookahead` computes the prompt that is expected next while a call decodes, and in pauses.
     `threads` is how many CPU threads run the model. The default is torch's number.
+    `weight_bits` may be 8: the fused CPU pass then rounds the weights to int8, which is faster and not exact.
     """
 
     memory: Annotated[pydantic.ByteSize, pydantic.Field(ge=0)] | None = None
@@ -90,6 +91,7 @@ class KVCommConfig(Settings):
     drafts: bool = True
     lookahead: bool = True
     threads: Annotated[int, pydantic.Field(ge=1, le=1024)] | None = None
+    weight_bits: Literal[8] | None = None
 
     @pydantic.field_validator("memory", mode="before")
     @classmethod

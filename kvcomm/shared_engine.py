@@ -162,7 +162,10 @@ def _live(model: Any) -> KVCOMMEngine | None:
 
 
 def _start(model: Any, config: KVCommConfig) -> KVCOMMEngine:
-    engine, public = Engine(ModelRunner(model, config.compile), config), object.__new__(KVCOMMEngine)
+    engine, public = (
+        Engine(ModelRunner(model, config.compile, config.weight_bits == 8), config),
+        object.__new__(KVCOMMEngine),
+    )
     public.config = config
     _sharing[public] = Sharing(engine, model, weakref.WeakSet(), weakref.finalize(public, engine.close))
     return public

@@ -35,7 +35,7 @@ def test_over_300_requests_in_300_mb_the_process_stops_growing_and_reuse_goes_on
     with LLMChat(model, words, config={"memory": "300MB"}, policy=GATE) as llm:
         passages = Passages(read_prose(None), llm._inputs.codec)
 
-        def speak(agent, messages, request):
+        def speak(agent, messages, request, _):
             reply = llm.replay(messages, passages.take(sizes.randint(16, 40)), agent=agent.name, request=request)
             held.append((stats := llm.engine.stats())["bytes"] + stats["buffer_bytes"])
             return lambda: reply

@@ -93,7 +93,7 @@ class Backend(Protocol):
     architecture: str
     capabilities: ModelCapabilities
     context_length: int
-    replays_graphs: bool  # its passes are faster in a buffer that it has seen before, and read past their last token
+    replays_graphs: bool  # its passes are faster for sequences that share one lasting buffer, and read all of that
 
     def run(self, batch: Sequence[BatchItem], interrupt: Callable[[], bool]) -> list[Tensor | Exception]:
         """For each item: its logits, [item.logits, vocabulary] in fp32, or its error, which harms no other item.

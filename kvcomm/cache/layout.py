@@ -54,6 +54,14 @@ class KV:
             tensor.view(torch.uint8).numpy().reshape(-1)[::_PAGE] = 0
         return self
 
+    def fill(self, source: "KV", start: int, length: int) -> None:
+        """Copy some tokens of `source` to its first positions."""
+        depth = len(self.layers)
+        for layers in groups(range(depth), 1 if source.stack is None or self.stack is None else depth):
+            pairs = zip(self.read_layers(layers, 0, length), source.read_layers(layers, start, length), strict=True)
+            for target, tensor in pairs:
+                target.copy_(tensor)
+
     def clear(self) -> None:
         for tensor in [each for layer in self.layers for each in layer] if self.stack is None else [self.stack]:
             tensor.zero_()
@@ -141,11 +149,7 @@ class KVLayout:
     def copy(self, source: KV, start: int, length: int, capacity: int = 0) -> KV:
         """A copy of some tokens that keeps nothing else of `source` alive, in a buffer of at least `capacity`."""
         copied = self.allocate(max(length, capacity))
-        depth = len(self.layers)
-        for layers in groups(range(depth), 1 if source.stack is None or copied.stack is None else depth):
-            pairs = zip(copied.read_layers(layers, 0, length), source.read_layers(layers, start, length), strict=True)
-            for target, tensor in pairs:
-                target.copy_(tensor)
+        copied.fill(source, start, length)
         return copied
 
 

@@ -111,9 +111,9 @@ class KVCacheManager:
             self.budget.trim()
             return allocation
 
-    def reallocate(self, allocation: Allocation, buffer: KV, capacity: int) -> None:
+    def reallocate(self, allocation: Allocation, capacity: int, buffer: KV | None = None) -> None:
         with self._lock:
-            self.budget.pool.replace(allocation, buffer, capacity)
+            self.budget.pool.replace(allocation, capacity, buffer)
             self.budget.trim()
 
     def free(self, allocation: Allocation) -> None:

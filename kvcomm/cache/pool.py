@@ -1,16 +1,15 @@
 """The KV buffers of running sequences."""
 
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from kvcomm.cache.layout import KV, KVLayout
 
 _LEAST_KEPT = 4 << 20  # bytes; the allocator itself reuses smaller buffers
 _KEPT_SHARE, _RUNNING_SHARE = 1 / 8, 1 / 2  # of the budget
 _NOMINAL_BYTES = 1 << 16  # a token, where recurrent state is all there is: such calls can't all run at once either
-CAPACITY_STEP = 512  # tokens
+_CAPACITY_STEP = 512  # tokens
 
 
 @dataclass(eq=False)
@@ -19,7 +18,7 @@ class Allocation:
 
     buffer: KV
     capacity: int
-    lease: "_Lease | None" = None  # if the buffer is the pool's: it serves no other sequence while this object lives
+    lease: "Lease | None" = None  # if the buffer is the pool's
     own_cache: Any = None
 
     def clear(self) -> None:
@@ -27,15 +26,21 @@ class Allocation:
         self.buffer, self.lease, self.own_cache = KV([]), None, None
 
 
-class _Lease:
-    pass
+@dataclass(frozen=True, eq=False)
+class Lease:
+    """Some tokens of the pool's kept buffer. They serve no other sequence while this object lives."""
+
+    kept: Allocation
+    start: int
+    end: int
 
 
 class KVPool:
     """Gives running sequences their buffers, and counts the bytes. It has no lock: its owner holds one.
 
     Together they may take half of the budget, but one that is alone always gets its buffer. One buffer is kept from
-    call to call, because touching new host memory costs more than assembling KV in it.
+    call to call, because touching new host memory costs more than assembling KV in it. For CUDA graphs, which
+    replay fixed addresses, that buffer has its full size from the start, and each sequence gets a part of it.
     """
 
     def __init__(self, layout: KVLayout, bytes_per_token: int, limit: int, for_graphs: bool = False) -> None:
@@ -44,15 +49,13 @@ class KVPool:
         self._running: set[Allocation] = set()
         self._exempt = False  # the budget has no room for the one that is running
         self._kept: Allocation | None = None
-        self._lease: Callable[[], _Lease | None] = lambda: None
+        self._leases = WeakSet[Lease]()
 
     @property
     def nbytes(self) -> int:
         """What the budget is charged."""
-        counted = [] if self._exempt else [*self._running]
-        if self._kept and not any(each.buffer is self._kept.buffer for each in counted):
-            counted.append(self._kept)
-        return sum(self.bytes_for(each.capacity) for each in counted)
+        counted = {each.lease.kept if each.lease else each for each in (() if self._exempt else self._running)}
+        return sum(self.bytes_for(each.capacity) for each in {*counted, self._kept} if each)
 
     @property
     def can_shrink(self) -> bool:
@@ -77,33 +80,53 @@ class KVPool:
 
     def allocate(self, capacity: int, buffer: KV | None = None) -> Allocation:
         """With `buffer` as its own, if one is given. Otherwise its contents may be an earlier call's."""
-        allocation = (None if buffer else self._lend(capacity)) or Allocation(
-            buffer or self._layout.allocate(capacity), capacity
-        )
+        allocation = self._new(capacity, buffer)
         self._exempt = not self._running and not self.fits(capacity)
         self._running.add(allocation)
         return allocation
 
-    def replace(self, allocation: Allocation, buffer: KV, capacity: int) -> None:
-        """Give a running sequence another buffer."""
+    def replace(self, allocation: Allocation, capacity: int, buffer: KV | None = None) -> None:
+        """Give a running sequence another buffer, as `allocate` would."""
+        new = self._new(capacity, buffer)
         self._exempt = self._running == {allocation} and not self.fits(capacity - allocation.capacity)
-        allocation.buffer, allocation.capacity, allocation.lease = buffer, capacity, None
+        allocation.buffer, allocation.capacity, allocation.lease = new.buffer, new.capacity, new.lease
 
     def release(self, allocation: Allocation) -> None:
         self._running.discard(allocation)
         self._exempt &= bool(self._running)
 
-    def _lend(self, capacity: int) -> Allocation | None:
+    def _new(self, capacity: int, buffer: KV | None) -> Allocation:
+        lent = None if buffer else self._lend_part(capacity) if self._for_graphs else self._lend_whole(capacity)
+        return lent or Allocation(buffer or self._layout.allocate(capacity), capacity)
+
+    def _lend_whole(self, capacity: int) -> Allocation | None:
         """The kept buffer, unless it is in use, or `capacity` is too little or too much to keep."""
-        least, most = 1 if self._for_graphs else _LEAST_KEPT, _KEPT_SHARE * self._limit
-        if self._lease() or not least <= self._layout.nbytes(capacity) <= most:
+        most = _KEPT_SHARE * self._limit
+        if self._leases or not _LEAST_KEPT <= self._layout.nbytes(capacity) <= most:
             return None
         if self._kept is None or self._kept.capacity < capacity:
-            generous = -(-(capacity + capacity // 4) // CAPACITY_STEP) * CAPACITY_STEP  # so that it seldom grows
+            generous = whole_steps(capacity + capacity // 4)  # so that it seldom grows
             capacity = generous if self._layout.nbytes(generous) <= most else capacity
             self._kept = None  # first, so that its memory can serve the next
             self._kept = Allocation(self._layout.allocate(capacity), capacity)
-        if self._for_graphs:  # they read past the last token, where a NaN would spread even through the mask
-            self._kept.buffer.clear()
-        self._lease = weakref.ref(lease := _Lease())
+        self._leases.add(lease := Lease(self._kept, 0, self._kept.capacity))
         return Allocation(self._kept.buffer, self._kept.capacity, lease)
+
+    def _lend_part(self, capacity: int) -> Allocation | None:
+        """The first gap that is large enough. So all that comes before a part has been cleared at some time."""
+        capacity, start = whole_steps(capacity), 0
+        tokens = int(_KEPT_SHARE * self._limit - self._layout.nbytes(0)) // self._bytes_per_token
+        for other in sorted(self._leases, key=lambda lease: lease.start):
+            start = other.end if other.start < start + capacity else start
+        if start + capacity > tokens or (self._leases and not self._kept):
+            return None
+        self._kept = self._kept or Allocation(self._layout.allocate(tokens), tokens)
+        buffer = self._kept.buffer.view(start, capacity)
+        buffer.clear()  # a graph reads past the last token, where a NaN would spread even through the mask
+        self._leases.add(lease := Lease(self._kept, start, start + capacity))
+        return Allocation(buffer, capacity, lease)
+
+
+def whole_steps(tokens: int) -> int:
+    """Rounded up, to one of the few sizes that kept buffers have."""
+    return -(-tokens // _CAPACITY_STEP) * _CAPACITY_STEP

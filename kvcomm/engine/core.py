@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvcomm.backends.base import Backend
+from kvcomm.backends.base import Backend, BatchItem
+from kvcomm.engine.job import Job
+from kvcomm.engine.sampler import choose
 from kvcomm.engine.scheduler import Scheduler
 from kvcomm.engine.sequence import Sequence
 from kvcomm.errors import Cancelled, InvalidRequest
@@ -54,15 +56,23 @@ class EngineCore:
             resumed = True
         if batch := scheduler.schedule():
             started = perf_counter()
-            outcomes: Collection[Tensor | BaseException]
-            try:
-                outcomes = self._backend.run(list(batch.values()), lambda: self.stopped or scheduler.preempts(batch))
-            except BaseException as error:  # such as a hook's SystemExit, which is for the callers to see
-                outcomes = [error] * len(batch)
+            outcomes = self._run(batch)
             each_row = scheduler.note_pass(batch, outcomes, perf_counter() - started)
             for (job, chunk), outcome in zip(batch.items(), outcomes, strict=True):
-                job.advance(chunk, outcome, each_row * len(chunk))  # a call samples its next token here
+                job.advance(chunk, outcome, each_row * len(chunk))  # a call takes its next tokens here
         return scheduler.retire() or resumed or bool(batch)
+
+    def _run(self, batch: Mapping[Job, BatchItem]) -> list[Tensor | BaseException]:
+        """One pass, and the choice of a token from each of its rows that needs one."""
+        try:
+            found = self._backend.run(list(batch.values()), lambda: self.stopped or self._scheduler.preempts(batch))
+            pairs = zip(batch.items(), found, strict=True)
+            draws = (job.draw(chunk, logits) for (job, chunk), logits in pairs if isinstance(logits, Tensor))
+            if wanted := list(filter(None, draws)):
+                choose(wanted)
+            return list(found)
+        except BaseException as error:  # such as a hook's SystemExit, which is for the callers to see
+            return [error] * len(batch)
 
     def add(self, sequence: Sequence[Any]) -> None:
         disband_team()

@@ -1,6 +1,6 @@
 """From a caller's messages and options to what `add_request` takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,12 @@ from kvcomm.engine.engine import Engine
 from kvcomm.engine.params import RequestParams
 from kvcomm.engine.sampler import Sampler, SamplingParams
 from kvcomm.engine.tasks import Generate
-from kvcomm.errors import InvalidRequest
+from kvcomm.errors import InvalidRequest, named_in_errors
 from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.registry import PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
-from kvcomm.prompt.messages import Messages
+from kvcomm.prompt.messages import Messages, check_messages
+from kvcomm.prompt.prediction import Prediction
 from kvcomm.reuse.interface import Policy
 from kvcomm.steps import step
 
@@ -47,16 +48,30 @@ class InputProcessor:
         adapter: AdapterChoice | None = None,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        next_messages: Callable[[str], Messages] | None = None,
     ) -> RequestParams:
         """For a call that began at `started`, on `perf_counter`. The `tools` are JSON schemas."""
         check_strings(agent=agent, salt=salt)
         chosen = self.policy(policy)
         with step("tokenise"):
             prompt = self.codec.encode_chat(messages, tools, agent, chat_template_kwargs)
+            successor = None if next_messages is None else self._successor(next_messages, tools, chat_template_kwargs)
         variant = self.engine.backend.variant(adapter, len(prompt.tokens))
         if chosen.moves_kv and not variant.layout.movable:  # the model's KV moves, but not in a prompt this long
             chosen = Prefix()
-        return RequestParams(prompt, chosen, variant, scope(salt or "", variant.tag), request, started)
+        return RequestParams(prompt, chosen, variant, scope(salt or "", variant.tag), request, started, None, successor)
+
+    def _successor(self, messages_after: Callable[[str], Messages], *template: Any) -> Prediction | None:
+        """None if it is too long: that is for its own call to say."""
+        if not callable(messages_after):
+            raise InvalidRequest(
+                f"next_messages must be a function from a reply's text to messages, not {type(messages_after).__name__}"
+            )
+        with named_in_errors("next_messages"):
+            found = Prediction.declared(
+                lambda reply: self.codec.render(check_messages(messages_after(reply)), *template)
+            )
+        return found if len(found.before) + len(found.after or "") <= self.codec.most_characters else None
 
     def generate(self, sampling: SamplingParams) -> Generate:
         sampler = Sampler(sampling, self.engine.backend.generation_defaults(), self.eos_token)

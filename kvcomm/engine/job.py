@@ -1,4 +1,4 @@
-"""A job: work that the scheduler advances a pass at a time. Calls and audits are its two kinds."""
+"""A job: work that the scheduler advances a pass at a time. Its kinds are calls, audits and prefills ahead."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvcomm.backends.base import BatchItem, Interrupted, Variant
 from kvcomm.cache.pool import Allocation
+from kvcomm.engine.sampler import Draw
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.reuse.workspace import Probe
 
@@ -52,6 +53,10 @@ class Job(ABC):
         except BaseException as error:  # as from any executor, it goes to whoever waits for the job
             self.end(error)
         self.seconds += perf_counter() - started
+
+    def draw(self, chunk: BatchItem, logits: Tensor) -> Draw | None:
+        """The `logits` of a pass, if tokens are to be chosen from them before it goes on."""
+        return None
 
     def advance(self, chunk: BatchItem, outcome: Tensor | BaseException, seconds: float) -> None:
         """Take what a pass made of the first of its rows."""

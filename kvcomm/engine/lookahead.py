@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 _BUDGET_SHARE = 1 / 8  # that all guesses together may take
 _MOST_JOBS = 8
 _MOST_CHARACTERS = 1 << 22  # of earlier calls' text, under all salts together
-_REPLY_ROOM, _SLACK, _READ_EVERY = 1024, 16, 4  # tokens
+_REPLY_ROOM, _USUAL_REPLY, _SLACK, _READ_EVERY = 1024, 256, 16, 4  # tokens
 
 _no_harm = logger.catch(message="a guess at the next prompt failed")  # the call goes on, and it returns None
 
 
 class _Expected(NamedTuple):
-    """What is known of a predicted call, from the last time."""
+    """What is known of a predicted call, from the last time if there was one."""
 
     exact: bool  # its policy would compute all that isn't ready
     reply_tokens: int  # of the call before it
@@ -167,7 +167,10 @@ class Lookahead:
         if request:  # the entry mustn't refer to its request, which its owner may abandon
             entry = LogEntry(*(partial(self._request_ended, params.salt, request, each) for each in (True, False)))
             self._cache.transactions.stage(sequence.request, (self, params.salt), entry)
-        if guess := predictor.predict(call):
+        guess = predictor.predict(call)
+        if params.successor:
+            guess = params.successor, guess[1] if guess else _Expected(exact, min(limit, _USUAL_REPLY))
+        if guess:
             self.jobs.append(job := AheadJob(sequence, call, guess, codec, limit))
             sequence.future.add_done_callback(job.drop_if_failed)
             if len(self.jobs) > _MOST_JOBS:

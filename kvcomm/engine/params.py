@@ -6,6 +6,7 @@ from kvcomm.backends.base import Variant
 from kvcomm.cache.layout import KV
 from kvcomm.cache.transaction import Request
 from kvcomm.outputs import Report
+from kvcomm.prompt.prediction import Prediction
 from kvcomm.prompt.tokens import Prompt
 from kvcomm.reuse.interface import Policy
 
@@ -29,3 +30,4 @@ class RequestParams:
     request: Request | str | None  # None: the call is its own request
     started: float  # on `perf_counter`, before tokenising
     received: Received | None = None
+    successor: Prediction | None = None  # the prompt that the caller expects next

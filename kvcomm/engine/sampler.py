@@ -1,16 +1,18 @@
-"""Choosing the next token."""
+"""Choosing the next token, for all rows of a pass at once and on their device."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvcomm.backends.base import GenerationDefaults
+from kvcomm.cache.devices import send
 from kvcomm.errors import InvalidRequest
 from kvcomm.prompt.tokens import Tokens
 
@@ -60,54 +62,127 @@ class Scored(NamedTuple):
 
 
 class Sampler:
-    """Chooses one call's tokens. It has its own random state, so that other calls can't change a seeded reply."""
+    """One call's settings and random state. That is its own, so that other calls can't change a seeded reply."""
 
     def __init__(self, params: SamplingParams, defaults: GenerationDefaults, eos_token: int | None) -> None:
-        self.params, self._penalty = params, defaults.repetition_penalty  # stock greedy decoding applies it too
+        self.params, self.penalty = params, defaults.repetition_penalty  # stock greedy decoding applies it too
         self.end_tokens = defaults.end_tokens or frozenset([] if eos_token is None else [eos_token])
         self.scores: list[Scored] = []  # if they are wanted: one for each token so far
-        self._chosen = Counter[int]()
+        self.chosen: dict[int, Scored] = {}  # by `choose`, for each position; a token counts once it is taken
+        self._counts = Counter[int]()
         self._bias = {**params.logit_bias, **dict.fromkeys(self.end_tokens if params.ignore_eos else (), -inf)}
-        self._generator = torch.Generator()
-        self._generator.manual_seed(self._generator.seed() if params.seed is None else int(params.seed))
+        self._generator: torch.Generator | None = None
+        self._noise: list[Tensor] = []  # for the next tokens; what a wrong draft didn't use serves the next pass
 
     def __call__(self, logits: Tensor, seen: Tokens) -> int:
-        """Choose from `logits`, [vocabulary], the token that follows `seen`."""
-        token = self._choose(self._penalised(self._biased(logits), seen))
-        if self.params.presence_penalty or self.params.frequency_penalty:
-            self._chosen[token] += 1
+        """Take the token that follows `seen`. It comes from `logits`, [vocabulary], if it isn't chosen already."""
+        if len(seen) not in self.chosen:
+            choose([Draw(self, logits[None], seen, [])])
+        if (scored := self.chosen.pop(len(seen))).token < 0:
+            raise FloatingPointError("the model's logits aren't numbers")
+        self._counts[scored.token] += 1
+        del self._noise[:1]
         if self.params.logprobs is not None:
-            logprobs = logits.log_softmax(-1)
-            values, tokens = logprobs.topk(self.params.logprobs)
-            likeliest = list(zip(tokens.tolist(), values.tolist(), strict=True))
-            self.scores.append(Scored(token, float(logprobs[token]), likeliest))
-        return token
+            self.scores.append(scored)
+        return scored.token
 
-    def _biased(self, logits: Tensor) -> Tensor:
-        params, bias = self.params, {token: each for token, each in self._bias.items() if token < len(logits)}
-        for token, count in self._chosen.items():
-            bias[token] = bias.get(token, 0) - params.presence_penalty - count * params.frequency_penalty
-        if not bias:
-            return logits
-        tokens = torch.tensor(list(bias), device=logits.device)
-        return logits.index_add(0, tokens, logits.new_tensor(list(bias.values())))
+    def bias(self, drafted: list[int]) -> dict[int, float]:
+        """What is added to each token's logit, were those tokens taken next."""
+        params, bias = self.params, dict(self._bias)
+        if params.presence_penalty or params.frequency_penalty:
+            for token, count in (self._counts + Counter(drafted)).items():
+                bias[token] = bias.get(token, 0) - params.presence_penalty - count * params.frequency_penalty
+        return bias
 
-    def _penalised(self, logits: Tensor, seen: Tokens) -> Tensor:
-        if self._penalty == 1:
-            return logits
-        tokens = torch.tensor(seen[seen < len(logits)], device=logits.device)
-        scores = logits[tokens]
-        return logits.index_put([tokens], torch.where(scores < 0, scores * self._penalty, scores / self._penalty))
+    def noise(self, ahead: int, like: Tensor) -> Tensor:
+        """The one random draw for the token that comes so many after the next, [vocabulary]."""
+        if self._generator is None:
+            self._generator, seed = torch.Generator(like.device), self.params.seed
+            self._generator.manual_seed(self._generator.seed() if seed is None else int(seed))
+        while len(self._noise) <= ahead:
+            self._noise.append(torch.empty_like(like).exponential_(generator=self._generator))
+        return self._noise[ahead]
 
-    def _choose(self, scores: Tensor) -> int:
-        params = self.params
-        if params.temperature == 0:
-            return int(scores.argmax())
-        # In fp64 and from the maximum, so that no small temperature overflows.
-        scores = (scores - scores.max()).cpu().double() / params.temperature
-        if params.top_k:
-            scores[scores < scores.topk(min(params.top_k, len(scores))).values[-1]] = -inf
-        if params.top_p < 1:
-            ascending, tokens = scores.sort()
-            scores[tokens[:-1][ascending.softmax(0).cumsum(0)[:-1] <= 1 - params.top_p]] = -inf
-        return int(torch.multinomial(scores.softmax(0)[None], 1, generator=self._generator))
+
+class Draw(NamedTuple):
+    """One call's logits, [rows, vocabulary]: after the tokens `seen`, and after each token of a `draft`."""
+
+    sampler: Sampler
+    logits: Tensor
+    seen: Tokens
+    draft: list[int]
+
+
+class _Row(NamedTuple):
+    sampler: Sampler
+    seen: Tokens
+    drafted: list[int]
+
+
+def choose(draws: Sequence[Draw]) -> None:
+    """Choose a token from each row, and leave it with the row's sampler. The host waits for the device once."""
+    rows = [_Row(each.sampler, each.seen, each.draft[:at]) for each in draws for at in range(len(each.logits))]
+    logits = torch.cat([each.logits for each in draws])
+    scores = _penalised(_biased(logits, rows), rows)
+    tokens = scores.argmax(1)
+    if sampled := [at for at, row in enumerate(rows) if row.sampler.params.temperature]:
+        where = _on_device(sampled, scores)
+        tokens[where] = _sampled(scores[where], [rows[at] for at in sampled]).to(tokens.device)
+    for draw in draws:
+        draw.sampler.chosen.clear()
+    for row, scored in zip(rows, _scored(logits, tokens, rows), strict=True):
+        row.sampler.chosen[len(row.seen) + len(row.drafted)] = scored
+
+
+def _on_device(values: Any, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return send(torch.as_tensor(values, dtype=dtype), like.device)
+
+
+def _biased(logits: Tensor, rows: list[_Row]) -> Tensor:
+    biases = ((at, *each) for at, row in enumerate(rows) for each in row.sampler.bias(row.drafted).items())
+    if not (added := [each for each in biases if each[1] < logits.shape[1]]):
+        return logits
+    *where, amounts = zip(*added, strict=True)
+    return logits.index_put(tuple(_on_device(where, logits)), _on_device(amounts, logits, logits.dtype), True)
+
+
+def _penalised(logits: Tensor, rows: list[_Row]) -> Tensor:
+    if all(row.sampler.penalty == 1 for row in rows):
+        return logits
+    seen = [np.append(row.seen, row.drafted) for row in rows]
+    pairs = np.stack([np.repeat(np.arange(len(rows)), list(map(len, seen))), np.concatenate(seen)])
+    where = tuple(_on_device(pairs[:, pairs[1] < logits.shape[1]], logits))
+    scores, penalty = logits[where], _on_device([row.sampler.penalty for row in rows], logits, logits.dtype)[where[0]]
+    return logits.index_put(where, torch.where(scores < 0, scores * penalty, scores / penalty))
+
+
+def _sampled(scores: Tensor, rows: list[_Row]) -> Tensor:
+    """As `torch.multinomial` would choose, or -1 from a row that isn't numbers."""
+    # In fp64 and from the maximum, so that no small temperature overflows. Other devices may have no fp64.
+    scores = (scores - scores.amax(1, keepdim=True)).to(scores.device if scores.is_cuda else "cpu").double()
+    size, params = scores.shape[1], [row.sampler.params for row in rows]
+    settings = [(float(each.temperature), min(each.top_k, size), float(each.top_p)) for each in params]
+    temperature, top_k, top_p = _on_device(settings, scores, scores.dtype).split(1, 1)
+    scores /= temperature
+    if most := min(max(each.top_k for each in params), size):
+        least = scores.topk(most).values.gather(1, (top_k.long() - 1).clamp(min=0))
+        scores.masked_fill_((scores < least) & (top_k > 0), -inf)
+    if any(each.top_p < 1 for each in params):
+        ascending, tokens = scores.sort()
+        dropped = ascending.softmax(1).cumsum(1) <= 1 - top_p
+        dropped[:, -1] = False
+        scores.masked_fill_(dropped.scatter(1, tokens, dropped), -inf)
+    noise = torch.stack([row.sampler.noise(len(row.drafted), scores[0]) for row in rows])
+    best, tokens = (scores.softmax(1) / noise).max(1)
+    return tokens.masked_fill(best.isnan(), -1)
+
+
+def _scored(logits: Tensor, tokens: Tensor, rows: list[_Row]) -> list[Scored]:
+    counts = [row.sampler.params.logprobs for row in rows]
+    if all(count is None for count in counts):
+        return [Scored(token, 0, []) for token in tokens.tolist()]
+    logprobs = logits.log_softmax(1)
+    values, likeliest = logprobs.topk(min(max(count or 0 for count in counts), logits.shape[1]))
+    own = logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+    found = zip(tokens.tolist(), own.tolist(), likeliest.tolist(), values.tolist(), counts, strict=True)
+    return [Scored(token, value, list(zip(*top, strict=True))[: count or 0]) for token, value, *top, count in found]

@@ -21,6 +21,7 @@ from kvcomm.cache.transaction import Request
 from kvcomm.engine.drafts import Draft, Drafter
 from kvcomm.engine.job import Job, Steps, probe_rows
 from kvcomm.engine.params import RequestParams
+from kvcomm.engine.sampler import Draw
 from kvcomm.engine.staging import Staging
 from kvcomm.engine.tasks import Result, Task, Timing
 from kvcomm.prompt.tokens import Tokens
@@ -94,7 +95,7 @@ class Sequence(Job, Generic[Result]):
             ):
                 self.matches = match([*fetched.entries, ahead])
         if fetched.buffer and any(each.segment is fetched.entries[0].segment for each in self.matches.prefix):
-            engine.cache.reallocate(self.kv, fetched.buffer, self.kv.capacity)
+            engine.cache.reallocate(self.kv, self.kv.capacity, fetched.buffer)
         logits = yield from self._serve(params.policy.plan)
         if self.prefill.report.reused_tokens and logits.isnan().any():
             logits = yield from self._serve_again()
@@ -127,7 +128,7 @@ class Sequence(Job, Generic[Result]):
         engine.cache.remove(faulty)
         if engine.storage:
             engine.storage.forget(faulty)
-        engine.cache.reallocate(self.kv, self.variant.layout.allocate(capacity), capacity)
+        engine.cache.reallocate(self.kv, capacity, self.variant.layout.allocate(capacity))
         self.matches, self.stored = replace(self.matches, others=()), replace(self.stored, others=())
         yield from engine.wait_to_plan(self.params.policy)
         return (yield from self._serve(lambda _: Plan(reason="reusing it gave logits that aren't numbers")))
@@ -173,8 +174,7 @@ class Sequence(Job, Generic[Result]):
         return bool(self.variant.layout.layers) and backend.capabilities.resumes and not backend.is_hooked()
 
     def drafter(self) -> Drafter | None:
-        """None with graphs too: a pass that checks a draft can't be replayed."""
-        if not (self.engine.config.drafts and self._takes_guesses) or self.engine.backend.replays_graphs:
+        if not (self.engine.config.drafts and self._takes_guesses):
             return None
         return Drafter(self.params.prompt.tokens, self.engine.cache.replies(self.params.salt, self.request))
 
@@ -189,6 +189,14 @@ class Sequence(Job, Generic[Result]):
         tokens, start = np.array([*self.rows.tokens, *self.draft.tokens[:count]]), self.rows.positions[0]
         return BatchItem(self.kv, self.variant, tokens, np.arange(start, start + len(tokens)), len(tokens))
 
+    def draw(self, chunk: BatchItem, logits: Tensor) -> Draw | None:
+        if not (self.task.sampler and chunk.logits):
+            return None
+        first = len(chunk) - chunk.logits
+        return Draw(
+            self.task.sampler, logits, self.tokens[: chunk.positions[first] + 1], chunk.tokens[first + 1 :].tolist()
+        )
+
     def accept(self, token: int) -> None:
         """A draft's token was right, so its KV counts. That of a wrong one is overwritten before any row sees it."""
         self.tokens[self.length] = token
@@ -199,7 +207,9 @@ class Sequence(Job, Generic[Result]):
         cache, scheduler = self.engine.cache, self.engine.scheduler
         while not cache.budget.pool.fits(capacity - self.kv.capacity) and scheduler.running[0] is not self:
             yield scheduler.retired
-        cache.reallocate(self.kv, self.variant.layout.copy(self.kv.buffer, 0, self.length, capacity), capacity)
+        outgrown = replace(self.kv)  # with its lease
+        cache.reallocate(self.kv, capacity)
+        self.kv.buffer.fill(outgrown.buffer, 0, self.length)
 
     def _wait_for(self, future: Future[Any]) -> Steps[Any]:
         woken = self.engine.scheduler.woken

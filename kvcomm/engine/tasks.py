@@ -36,6 +36,7 @@ class Task(ABC, Generic[Result]):
     """The part in which the kinds of call differ. One object serves one call."""
 
     decodes = False  # whether it goes on for many passes after its first token
+    sampler: Sampler | None = None  # None: it chooses no token
     reply: Tokens | list[int] | None = None  # None: it has none, so no later prompt continues it
 
     def capacity(self, prompt_length: int) -> int:
@@ -57,6 +58,7 @@ class Task(ABC, Generic[Result]):
 class Generate(Task[Reply]):
     """Decodes a reply. `on_text` is called on the engine's thread after each token, with the text that became final."""
 
+    sampler: Sampler
     reply: list[int]
 
     def __init__(self, sampler: Sampler, codec: ChatCodec) -> None:
@@ -84,7 +86,7 @@ class Generate(Task[Reply]):
             follow(self.text.text, len(self.reply), True)
 
     def _verify(self, sequence: "Sequence[Any]", logits: Tensor) -> bool:
-        """Sample from each row in turn, as without a draft, for as long as that gives the draft's tokens."""
+        """Take each row's token in turn, as without a draft, for as long as they are the draft's."""
         for row, guess in zip(logits, sequence.draft.tokens[: len(logits) - 1], strict=False):
             if not (goes_on := self.sample(sequence, row)) or self.reply[-1] != guess:
                 return goes_on

@@ -37,7 +37,7 @@ class ChatCodec:
         self._controls = {token_id: token.content for token_id, token in added.items() if token.special}
         self._control_text = re.compile("|".join(map(re.escape, self._controls.values())) or "(?!)")
         self._mark = uuid4().hex
-        self._most_characters = context_length * max(map(len, self.backend.get_vocab()))
+        self.most_characters = context_length * max(map(len, self.backend.get_vocab()))
 
     def encode_chat(
         self,
@@ -78,7 +78,7 @@ class ChatCodec:
 
     def _check_characters(self, characters: int, what: str) -> None:
         """Refuse at once what couldn't fit even if it were made of the vocabulary's longest token."""
-        if characters > self._most_characters:
+        if characters > self.most_characters:
             raise ContextLengthExceeded(
                 f"the {what} is {characters:,} characters, "
                 f"longer than the model's context of {self._context_length:,} tokens"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Generic, NamedTuple, TypeVar
+from uuid import uuid4
 
 _CALLS = 32  # that are remembered, and so many agents' successors
 _ANCESTORS = 8
@@ -54,6 +55,14 @@ class Prediction(NamedTuple):
     before: str
     after: str | None  # None: `before` is all that can be told
     strips: bool  # the reply comes without the white space around it
+
+    @classmethod
+    def declared(cls, prompt_after: Callable[[str], str]) -> "Prediction":
+        """From a function that gives the prompt for any reply. A second copy of the reply ends what can be told."""
+        mark = uuid4().hex
+        prompt = prompt_after(padded := f" {mark} ")
+        before, *later = prompt.split(mark if (strips := padded not in prompt) else padded)
+        return cls(before, later[0] if later else None, strips)
 
 
 @dataclass(eq=False)

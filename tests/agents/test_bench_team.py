@@ -39,7 +39,7 @@ def test_a_shipped_team_takes_questions_from_a_file(kvcomm, model_folder, tmp_pa
 @pytest.mark.parametrize(
     ("side", "cause"),
     [
-        ("prefix+fast", "+drafts or +lookahead"),
+        ("prefix+fast", "+drafts, +lookahead or +int8"),
         ("stock+drafts", "only a policy"),
         ("http://127.0.0.1:1/v1", "a name"),
         ("x", "unknown policy"),

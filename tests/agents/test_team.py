@@ -34,7 +34,7 @@ def test_agents_run_after_those_they_read_and_later_rounds_see_earlier_replies(t
     )
     prompts = []
 
-    def speak(agent, messages, request):
+    def speak(agent, messages, request, _):
         prompts.append(messages[0]["content"])
         return lambda: llm.replay(messages, f"{{r{len(prompts)}}}", agent=agent.name, request=request)
 
@@ -48,7 +48,7 @@ def hold(llm, settings, says=lambda name, count: f"<{name}{count}>", sandbox=Non
     """Returns the team's answer, and each call's agent and prompt."""
     calls = []
 
-    def speak(agent, messages, request):
+    def speak(agent, messages, request, _):
         calls.append((agent.name, messages[-1]["content"]))
         reply = says(agent.name, sum(name == agent.name for name, _ in calls))
         return lambda: llm.replay(messages, reply, request=request, policy="dense")

@@ -1,5 +1,6 @@
 """The fused CPU pass, against the stock model."""
 
+import copy
 import platform
 import threading
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from kvcomm import ConfigError, KVCommConfig
 from kvcomm.backends.cpu import kernel
 from kvcomm.policies import Plan, Policy
 from tests.programs import program
@@ -60,12 +62,51 @@ def test_so_does_it_with_avx2_and_with_the_four_lanes_that_arm_has(make_llm, mon
     assert kernel.load_kernel().panel_width() == panel
     for family in ("llama", "mistral"):
         check_against_stock(fused_chat(make_llm, family))
+    test_with_int8_it_is_the_stock_model_on_rounded_weights(make_llm, "qwen2")
 
 
 def test_weights_are_kept_in_16_bits_only_where_that_loses_nothing(make_llm):
     narrow, wide = (fused_chat(make_llm, checkpoint=each) for each in (torch.bfloat16, torch.float32))
     assert 1.9 < fused_of(wide).nbytes / fused_of(narrow).nbytes <= 2
     check_against_stock(wide)
+
+
+def rounded_to_int8(model):
+    """Weights in blocks of 32 inputs, each a whole multiple of a 127th of the block's largest."""
+    model = copy.deepcopy(model)
+    for layer in (each for each in model.modules() if isinstance(each, torch.nn.Linear) and not each.in_features % 32):
+        blocks = layer.weight.detach().reshape(-1, 32)
+        unit = (blocks.abs().amax(1, keepdim=True) / 127).bfloat16().float()
+        layer.weight = torch.nn.Parameter(
+            ((blocks / unit).nan_to_num().round().clamp(-127, 127) * unit).view_as(layer.weight)
+        )
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])  # one has a matrix that isn't in whole blocks
+def test_with_int8_it_is_the_stock_model_on_rounded_weights(make_llm, family):
+    llm = fused_chat(make_llm, family, config={"weight_bits": 8})
+    rounded, messages = make_llm(rounded_to_int8(llm.model), policy="prefix"), chat(1, text(1, 200))
+    found = llm.prefill(messages).logits
+    assert error(found, stock_logits(rounded, messages)) < 1e-4 < error(found, stock_logits(llm, messages))
+    assert llm.generate(messages, max_new_tokens=12).token_ids == stock_tokens(rounded, messages, 12)
+    assert fused_of(llm).nbytes < 0.7 * fused_of(fused_chat(make_llm, family)).nbytes
+
+
+def test_the_kv_of_int8_weights_never_serves_the_exact_model(make_llm, tmp_path):
+    found = []
+    for bits in (8, None, 8):
+        with fused_chat(make_llm, config={"weight_bits": bits, "store": str(tmp_path)}) as llm:
+            found.append(llm.prefill(chat(1, text(1, 600))).report.exact_tokens > 0)
+    assert found == [False, False, True]
+
+
+def test_int8_without_the_fused_pass_says_so_and_other_widths_are_refused(make_llm):
+    with pytest.warns(UserWarning, match="weight_bits has no effect without the fused pass: it is for SiLU"):
+        llm = make_llm(wide_model(hidden_act="relu"), policy="prefix", config={"weight_bits": 8})
+    assert logit_error(llm, chat(1, text(1))) < 1e-4
+    with pytest.raises(ConfigError, match="weight_bits: Input should be 8"):
+        KVCommConfig(weight_bits=4)
 
 
 def test_in_bf16_it_is_no_further_from_fp32_than_the_stock_model_is(make_llm):

@@ -6,6 +6,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kvcomm.backends.hf import graphs
+from kvcomm.engine.cost import PassCost
+from kvcomm.engine.drafts import Draft, Drafter
+from kvcomm.engine.scheduler import Scheduler
 from kvcomm.policies import CacheBlend, Learned
 from kvcomm.reuse.workspace import PrefillWorkspace
 from tests.families import build
@@ -19,7 +22,7 @@ COMPILED = {"config": {"compile": True}}
 def traced(make_llm, monkeypatch):
     """Makes a chat whose short passes are traces. Its `captures` and `replays` count them."""
 
-    def make(model, **options):
+    def make(model, drafts=True, memory="64MB", **options):
         captures, replays = [], []
 
         def capture(run):
@@ -27,7 +30,7 @@ def traced(make_llm, monkeypatch):
             return lambda: (replays.append(graph), graph())[1]
 
         monkeypatch.setattr(graphs, "capture_for", lambda device: capture)
-        llm = make_llm(model, **COMPILED, **options)
+        llm = make_llm(model, config={"compile": True, "drafts": drafts, "memory": memory}, **options)
         llm.captures, llm.replays = captures, replays
         return llm
 
@@ -45,13 +48,51 @@ def test_replayed_passes_give_what_plain_ones_give(make_llm, traced, family):
 
 
 def test_decoding_across_a_round_number_of_keys_gives_the_stock_tokens_after_a_call_that_left_nans(traced):
-    llm, messages = traced(tiny_model(), policy="prefix"), chat(1, text(1, 470))
+    llm, messages = traced(tiny_model(), policy="prefix", drafts=False), chat(1, text(1, 470))
     llm.prefill(chat(2, text(2, 700)))
     llm._engine.cache.budget.pool._kept.buffer.stack.fill_(torch.nan)
     reply = llm.generate(messages, max_new_tokens=24)
     assert reply.report.prompt_tokens < 512 < reply.report.prompt_tokens + 20
     assert reply.token_ids == stock_tokens(llm, messages, 24)
     assert (len(llm.captures), len(llm.replays)) == (2 + 2, 2 + 23)  # the prompts' last chunks, and the steps
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_batch_with_drafts_is_one_replay_and_gives_the_stock_tokens(traced, family, monkeypatch):
+    llm, run, batches = traced(build(family, eos_token_id=10_000), policy="dense"), graphs.Graphs.run, []
+
+    def watched(self, items, fixed_pass):
+        found = run(self, items, fixed_pass)
+        batches.append((len(items), max(item.logits for item in items), found is not None))
+        return found
+
+    monkeypatch.setattr(graphs.Graphs, "run", watched)
+    monkeypatch.setattr(Drafter, "propose", lambda _, reply, most: Draft(reply[-1:] * min(most, 1), [1] * min(most, 1)))
+    monkeypatch.setattr(PassCost, "draft_lengths", lambda _, chances: (list(map(len, chances)), 1))
+    prompts, admit = [chat(seed, text(seed, 10 + 10 * seed)) for seed in range(3)], Scheduler._next_admitted
+    monkeypatch.setattr(Scheduler, "_next_admitted", lambda own: len(own.waiting + own.running) == 3 and admit(own))
+    streams = [llm.stream(each, max_new_tokens=30) for each in prompts]
+    assert [each.result.token_ids for each in streams] == [stock_tokens(llm, each, 30) for each in prompts]
+    assert batches.count((3, 2, True)) > 10 > len(llm.captures)
+
+
+def test_one_calls_nans_reach_no_other_and_a_call_without_room_runs_plainly(traced):
+    llm, messages = traced(tiny_model(), policy="dense"), chat(1, text(1))
+    other = llm._engine.cache.allocate(100)
+    other.buffer.stack.fill_(torch.nan)
+    assert llm.generate(messages, max_new_tokens=4).token_ids == stock_tokens(llm, messages, 4)
+    assert llm.replays
+    small = traced(tiny_model(), memory="1MB", policy="dense")
+    assert small.generate(messages, max_new_tokens=4).token_ids == stock_tokens(small, messages, 4)
+    assert not small.replays
+
+
+def test_a_reply_that_outgrows_its_part_of_the_buffer_goes_on_in_another(traced, monkeypatch):
+    monkeypatch.setattr("kvcomm.engine.tasks._REPLY_ROOM", 8)
+    llm, messages = traced(tiny_model(eos_token_id=10_000), policy="prefix", drafts=False), chat(1, text(1, 470))
+    assert llm.generate(messages, max_new_tokens=24).token_ids == stock_tokens(llm, messages, 24)
+    assert len(llm.replays) == 1 + 23
+    assert 0 < llm.engine.stats()["buffer_bytes"] <= 64_000_000 / 8
 
 
 @pytest.mark.parametrize("policy", [CacheBlend(0.2), Learned(100)])
@@ -93,6 +134,10 @@ def test_cuda_graphs_give_what_plain_passes_give(make_llm):
         for messages in (chat(1, text(seed, 400)), chat(2, "bam", text(seed, 400))):
             found, wanted = (llm.generate(messages, policy="rotate", max_new_tokens=8) for llm in (graphed, plain))
             assert found.token_ids == wanted.token_ids
+    prompts = [chat(seed, text(seed, 50)) for seed in range(4)]
+    streams = [graphed.stream(each, policy="dense", max_new_tokens=20) for each in prompts]
+    wanted = [plain.generate(each, policy="dense", max_new_tokens=20).token_ids for each in prompts]
+    assert [each.result.token_ids for each in streams] == wanted
     assert any(graphed._engine.backend.variant().model.graphs._passes.values())
 
 

@@ -2,7 +2,11 @@
 
 import pytest
 
+from kvcomm import InvalidRequest
 from kvcomm.engine.cost import PassCost
+from kvcomm_agents.teams.meeting import meet
+from kvcomm_agents.teams.speaking import Speaker
+from kvcomm_agents.teams.team import Team
 from tests.support import chat, stock_tokens, text, tiny_model
 
 
@@ -44,6 +48,35 @@ def test_from_the_second_request_most_of_a_prompt_is_ready_when_it_comes(llm, po
         assert report.computed_tokens + report.reused_tokens < 30
     assert llm.engine.stats()["dropped"] == 0
     assert llm.engine.stats()["ahead_tokens"] == sum(report.ahead_tokens for report in later)
+
+
+@pytest.mark.parametrize("quoted", [str, str.strip, lambda reply: "", lambda reply: reply * 2])
+def test_a_declared_prompt_is_ready_in_the_first_request(llm, quoted):
+    def following(reply):
+        return chat(2, text(1, 150), quoted(reply), "bam?")
+
+    first = llm.generate(chat(1, "dam"), max_new_tokens=40, temperature=1, seed=1, next_messages=following)
+    llm.engine.drain()
+    second = llm.generate(following(first.text), max_new_tokens=8)
+    assert second.report.ahead_tokens > 150
+    assert second.report.computed_tokens <= (60 if quoted("a") == "aa" else 3)
+    assert second.token_ids == stock_tokens(llm, following(first.text), 8)
+
+
+def test_a_teams_graph_declares_who_is_next(llm):
+    team = Team(agents=[{"name": name, "system": text(name)} for name in "abc"], topology="chain")
+    replies = meet(team, llm, text(1, 150), Speaker(llm, 40, quiet=True, temperature=1)).replies
+    assert [reply.report.ahead_tokens > 150 for reply in replies] == [False, True, True]
+
+
+def test_a_wrong_declaration_changes_nothing_and_a_bad_one_is_named(llm):
+    messages = chat(1, text(1))
+    for wrong in (chat(2, "bam"), chat(2, "bam " * 100_000)):
+        reply = llm.generate(messages, max_new_tokens=8, next_messages=lambda _, wrong=wrong: wrong)
+        assert reply.token_ids == stock_tokens(llm, messages, 8)
+    for bad in (messages, lambda reply: reply):
+        with pytest.raises(InvalidRequest, match="next_messages"):
+            llm.generate(messages, next_messages=bad)
 
 
 def test_a_pause_finishes_it_and_no_token_changes(llm, make_llm):

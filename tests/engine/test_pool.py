@@ -87,7 +87,7 @@ def test_a_reply_that_outgrows_it_gives_it_back(make_llm):
     llm = make_llm(tiny_model(eos_token_id=10_000), policy=Learned(100))
     llm.prefill(chat(1, text(1, 100)))
     kept, leases = buffer_of(llm), []
-    llm.model.register_forward_hook(lambda *_: leases.append(bool(llm._engine.cache.budget.pool._lease())))
+    llm.model.register_forward_hook(lambda *_: leases.append(bool(llm._engine.cache.budget.pool._leases)))
     reply = llm.generate(chat(2, "bam"), max_new_tokens=kept.shape[3] + 600)
     assert (leases[0], leases[-1], len(reply.token_ids) > kept.shape[3]) == (True, False, True)
     first, second = borrow(llm, 100), borrow(llm, 100)

@@ -34,7 +34,7 @@ def saying(serve, make_llm, monkeypatch):
         )
         script = [*own.encode(reply), own.eos_token_id]
         monkeypatch.setattr(
-            Sampler, "_choose", lambda sampler, *_: next(vars(sampler).setdefault("said", iter(script)))
+            Sampler, "__call__", lambda sampler, *_: next(vars(sampler).setdefault("said", iter(script)))
         )
         return serve(make_llm(tokenizer=own))
 

@@ -19,8 +19,8 @@ from kvcomm.errors import first_line
 from kvcomm.locations import redacted
 from kvcomm.outputs import Reply, Report
 from kvcomm_agents.bench.stock import run_stock
+from kvcomm_agents.teams.meeting import Messages, NextMessages
 
-Messages = list[dict[str, str]]
 _QUIET_SECONDS, _QUIET_CORES, _MOST_WAIT = 0.3, 0.3, 600
 
 
@@ -30,6 +30,7 @@ class Turn(NamedTuple):
     agent: str
     messages: Messages
     request: Request
+    next_messages: NextMessages
     limit: int
     whole: bool  # no end token is chosen, so that the reply has `limit` tokens
 
@@ -63,7 +64,12 @@ class Ours(Side):
     def start(self, turn: Turn) -> Callable[[], Reply]:
         inputs, sampling = inputs_of(self.llm), SamplingParams(turn.limit, ignore_eos=turn.whole)
         params = inputs.params(
-            time.perf_counter(), turn.messages, self.llm.policy, agent=turn.agent, request=turn.request
+            time.perf_counter(),
+            turn.messages,
+            self.llm.policy,
+            agent=turn.agent,
+            request=turn.request,
+            next_messages=turn.next_messages,
         )
         return inputs.engine.add_request(params, inputs.generate(sampling)).result
 

@@ -105,8 +105,15 @@ class TeamBench:
                 self.team,
                 side.llm,
                 question,
-                lambda agent, messages, request: side.start(
-                    Turn(agent.name, messages, request, agent.max_new_tokens or self.team.max_new_tokens, self.whole)
+                lambda agent, messages, request, following: side.start(
+                    Turn(
+                        agent.name,
+                        messages,
+                        request,
+                        following,
+                        agent.max_new_tokens or self.team.max_new_tokens,
+                        self.whole,
+                    )
                 ),
                 self.sandbox,
             ).replies

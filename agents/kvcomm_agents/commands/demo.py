@@ -24,7 +24,7 @@ class _Recording(Settings):
     replies: dict[str, str]
 
     def replay(self, llm: "LLMChat", team: Team, salt: str) -> Outcome:
-        def speak(agent: Agent, messages: list[dict[str, str]], request: "Request") -> Callable[[], "Reply"]:
+        def speak(agent: Agent, messages: list[dict[str, str]], request: "Request", _: object) -> Callable[[], "Reply"]:
             return partial(llm.replay, messages, self.replies[agent.name], agent=agent.name, request=request, salt=salt)
 
         return meet(team, llm, self.report, speak)

@@ -32,6 +32,10 @@ STORE_HELP = "A folder or a redis:// URL, optionally with a cap, as in '~/kv cap
 Store = Annotated[list[str] | None, Option(help=STORE_HELP)]
 State = Annotated[Path | None, Option(help="A file of learned state: loaded if it is there, and saved at the end.")]
 Compile = Annotated[bool, Option("--compile", help="Replay short passes as CUDA graphs. It has no effect on a CPU.")]
+WeightBits = Annotated[
+    int | None,
+    Option(help="8: round the weights to int8, on a CPU. It is faster, and not exact.", rich_help_panel=_MODEL),
+]
 ServedName = Annotated[str | None, Option(help="That server's name for the model. Default: --model.")]
 ServerKey = Annotated[str | None, Option(help="For that server.")]
 Json = Annotated[bool, Option("--json", help="Print JSON Lines and nothing else.")]
@@ -59,7 +63,7 @@ def given(**flags: Any) -> Mapping[str, Any]:
 
 
 def engine_config(
-    in_file: "KVCommConfig | None", memory: str | None, store: list[str] | None = None, **others: str | bool | None
+    in_file: "KVCommConfig | None", memory: str | None, store: list[str] | None = None, **others: str | int | None
 ) -> "KVCommConfig | None":
     from kvcomm import KVCommConfig
 

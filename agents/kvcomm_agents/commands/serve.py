@@ -42,6 +42,7 @@ def serve(
     memory: options.Memory = None,
     store: options.Store = None,
     compile: options.Compile = False,
+    weight_bits: options.WeightBits = None,
     state: options.State = None,
     grace: Annotated[int, Option(min=1, help="Seconds that a shutdown gives calls to end, and then audits.")] = 60,
     api_key: Annotated[
@@ -93,7 +94,10 @@ def serve(
         prefill_urls=tuple(url.rstrip("/") for url in prefill_url or ()),
     )
     in_file = KVCommConfig.from_yaml(config) if config else None
-    engine = options.engine_config(in_file, memory, store, transfer=transfer, compile=compile) or KVCommConfig()
+    engine = (
+        options.engine_config(in_file, memory, store, transfer=transfer, compile=compile, weight_bits=weight_bits)
+        or KVCommConfig()
+    )
     if engine.transfer:  # replies' KV reaches the prefill side through the store; the cap was the buffer's
         engine = _with_store(engine, read_locations(engine.transfer)[0].uncapped)
     if bool(role) != bool(engine.transfer):

@@ -17,6 +17,7 @@ def step(
     tokens: Annotated[int, Option(min=1, help="Steps that are timed.")] = 64,
     path: Annotated[Path | None, Option("--input", help="Conversations, to count tokens a step with drafts.")] = None,
     memory: options.Memory = None,
+    weight_bits: options.WeightBits = None,
     as_json: options.Json = False,
     model: options.Model = None,
     revision: options.Revision = None,
@@ -26,7 +27,7 @@ def step(
 ) -> None:
     """A decoding step without drafts, beside the time that reading its weights and KV takes."""
     conversations = list(read_conversations(path)) if path else []
-    config = {**dict(options.engine_config(None, memory) or ()), "drafts": False}
+    config = {**dict(options.engine_config(None, memory, weight_bits=weight_bits) or ()), "drafts": False}
 
     from kvcomm.chat import inputs_of
     from kvcomm_agents.bench.machine import machine

@@ -15,9 +15,11 @@ from kvcomm_agents.terminal import note, show_json, show_table
 if TYPE_CHECKING:
     from kvcomm_agents.bench.team import Figures
 
-_PARTS = ("drafts", "lookahead")
+_PARTS = ("drafts", "lookahead", "int8")
 _SIDES = ("prefix", "prefix+drafts", "prefix+drafts+lookahead", "learned+drafts+lookahead")
-_SIDE_HELP = "stock; a policy, with any of +drafts and +lookahead; or NAME=URL of a server on this machine. Repeat it."
+_SIDE_HELP = (
+    "stock; a policy, with any of +drafts, +lookahead and +int8; or NAME=URL of a server on this machine. Repeat it."
+)
 _PAPER = "The paper's agents"
 
 
@@ -82,8 +84,7 @@ def team(
         def opened(spec: str | dict[str, Any]) -> Side:
             if isinstance(spec, str):
                 return Stock(plain) if spec == "stock" else Server(plain, spec, served_name or source.name)
-            settings = {**dict(config or ()), **{part: spec[part] for part in _PARTS}}
-            return Ours(weights, tokenizer, config=settings, policy=spec["policy"])
+            return Ours(weights, tokenizer, config={**dict(config or ()), **spec["config"]}, policy=spec["policy"])
 
         sides = {label: stack.enter_context(closing(opened(spec))) for label, spec in specs.items()}
         rounds = [questions[at : at + teams] for at in range(warm_up, count, teams)]
@@ -108,11 +109,15 @@ def _read_side(text: str) -> tuple[str, str | dict[str, Any]]:
         return name.strip(), url.strip()
     policy, *parts = (each.strip().lower() for each in text.split("+"))
     if not set(parts) <= set(() if policy == "stock" else _PARTS):
-        raise ConfigError(f"only a policy can be followed by +drafts or +lookahead; got {text!r:.60}")
+        raise ConfigError(f"only a policy can be followed by +drafts, +lookahead or +int8; got {text!r:.60}")
     if policy == "stock":
         return policy, policy
-    settings = {part: part in parts for part in _PARTS}
-    return "+".join([policy, *parts]), {"policy": resolve_policy(read_policy(policy)), **settings}
+    settings = {
+        "drafts": "drafts" in parts,
+        "lookahead": "lookahead" in parts,
+        "weight_bits": 8 if "int8" in parts else None,
+    }
+    return "+".join([policy, *parts]), {"policy": resolve_policy(read_policy(policy)), "config": settings}
 
 
 def _show(rows: "list[Figures]") -> None:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from kvcomm.cache.transaction import Request
     from kvcomm.outputs import Reply
 
-Speak = Callable[[Agent, list[dict[str, str]], "Request"], Callable[[], "Reply"]]
+Messages = list[dict[str, str]]
+NextMessages = Callable[[str], Messages] | None  # from a reply to the messages of the agent that then starts
+Speak = Callable[[Agent, Messages, "Request", NextMessages], Callable[[], "Reply"]]
 """Starts an agent's call, and returns what waits for its reply. Dropping that cancels the call."""
 
 
@@ -64,8 +66,9 @@ def _round(
         while waiting or started:
             for agent in [agent for agent in waiting if heard.issuperset(agent.waits_for)]:
                 waiting.remove(agent)
+                following = _next_messages(agent, waiting, heard, values)
                 with named_in_errors(f"agent {agent.name}"):
-                    started.append((agent, speak(agent, agent.template.fill(**values), request)))
+                    started.append((agent, speak(agent, agent.template.fill(**values), request, following)))
             agent, wait = started.popleft()
             with named_in_errors(f"agent {agent.name}"):
                 reply = wait()
@@ -73,6 +76,14 @@ def _round(
             heard.add(agent.name)
     finally:
         started.clear()  # or an error's traceback would keep those calls running
+
+
+def _next_messages(speaker: Agent, waiting: list[Agent], heard: set[str], values: dict[str, str]) -> NextMessages:
+    """Those of the first agent that waits for `speaker` alone. A tool's result isn't known yet, and is left empty."""
+    if not (reader := next((each for each in waiting if set(each.waits_for) - heard == {speaker.name}), None)):
+        return None
+    known = values | {f"condition_{speaker.name}_current": ""}
+    return lambda reply: reader.template.fill(**known | {f"agent_{speaker.name}_current": reply})
 
 
 def _winner(replies: list[str], form: Callable[[str], str]) -> str:

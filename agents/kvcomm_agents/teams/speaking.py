@@ -12,6 +12,7 @@ from kvcomm.engine.stream import Stream
 from kvcomm.outputs import Reply
 from kvcomm.policies import Policy
 from kvcomm_agents.teams.agent import Agent
+from kvcomm_agents.teams.meeting import Messages, NextMessages
 from kvcomm_agents.terminal import show
 
 
@@ -26,7 +27,9 @@ class Speaker:
     seed: str = ""
     _turns: Counter[str] = field(default_factory=Counter, init=False)
 
-    def __call__(self, agent: Agent, messages: list[dict[str, str]], request: Request) -> Callable[[], Reply]:
+    def __call__(
+        self, agent: Agent, messages: Messages, request: Request, next_messages: NextMessages
+    ) -> Callable[[], Reply]:
         limit = agent.max_new_tokens or self.max_new_tokens
         self._turns[agent.name] += 1
         turn = f"{self.seed} {agent.name} {self._turns[agent.name]}"  # each agent draws afresh in each round
@@ -39,6 +42,7 @@ class Speaker:
             max_new_tokens=limit,
             temperature=self.temperature,
             seed=zlib.crc32(turn.encode()),
+            next_messages=next_messages,
         )
         return partial(self._hear, agent, stream, limit)
 

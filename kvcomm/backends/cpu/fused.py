@@ -14,6 +14,7 @@ from kvcomm.backends.base import BatchItem, Interrupted
 from kvcomm.backends.cpu import kernel
 from kvcomm.cache.layout import KVLayout, uninitialised
 
+INT8_BYTES = 1 + 2 / kernel.GROUP  # for each weight, with the scales
 _MEMORY_BOUND_ROWS = 16
 _UNINTERRUPTED_ROWS = 32  # a pass of up to so many is one call, so that it waits for no other Python thread
 
@@ -45,9 +46,13 @@ class DecoderWeights(NamedTuple):
 
 
 class FusedDecoder:
-    """Runs ragged batches in fp32. A weight that is exactly a bf16 value, as in most checkpoints, is kept as one."""
+    """Runs ragged batches in fp32. A weight that is exactly a bf16 value, as in most checkpoints, is kept as one.
 
-    def __init__(self, library: ctypes.CDLL, weights: DecoderWeights, layout: KVLayout) -> None:
+    With `int8`, matrices are rounded instead, if their inputs are whole groups.
+    """
+
+    def __init__(self, library: ctypes.CDLL, weights: DecoderWeights, layout: KVLayout, int8: bool) -> None:
+        self._int8 = int8
         self._library, self._embed, self._panel = library, weights.embed, library.panel_width()
         self._held: list[Tensor] = []  # all that the structures point to
         keys, (self._vocabulary, hidden) = layout.layers[0].keys, weights.head[0].shape
@@ -57,7 +62,7 @@ class FusedDecoder:
             *(keys.dtype == torch.bfloat16, weights.epsilon, weights.scale, (kernel.Layer * len(layers))(*layers)),
             *(self._vector(weights.norm), self._linear(weights.head)),
         )
-        self._torch_is_faster = keys.dtype == torch.bfloat16 and library.has_bf16_arithmetic()
+        self._torch_is_faster = keys.dtype == torch.bfloat16 and library.has_bf16_arithmetic() and not int8
         self.nbytes = sum(tensor.nbytes for tensor in self._held)
 
     def suits(self, items: Sequence[BatchItem]) -> bool:
@@ -116,12 +121,14 @@ class FusedDecoder:
     def _linear(self, weights: Weights) -> kernel.Linear:
         matrix, bias = _padded(weights[0], self._panel), weights[1]
         panels = matrix.unflatten(0, (-1, 2, self._panel // 2))  # [panels, halves, lanes, inputs]
-        if exact := (narrow := panels.bfloat16()).to(panels.dtype).equal(panels):
-            panels = narrow.permute(0, 3, 2, 1)  # the two halves share each lane
+        if self._int8 and not matrix.shape[1] % kernel.GROUP:
+            kind, panels = kernel.INT8, _quantised(panels)
+        elif (narrow := panels.bfloat16()).to(panels.dtype).equal(panels):
+            kind, panels = kernel.BF16, narrow.permute(0, 3, 2, 1)  # the two halves share each lane
         else:
-            panels = panels.float().permute(0, 3, 1, 2)
+            kind, panels = kernel.FP32, panels.float().permute(0, 3, 1, 2)
         address, bias_address = self._hold(panels), self._vector(None if bias is None else _padded(bias, self._panel))
-        return kernel.Linear(address, bias_address, matrix.shape[1], len(matrix), kernel.BF16 if exact else kernel.FP32)
+        return kernel.Linear(address, bias_address, matrix.shape[1], len(matrix), kind)
 
     def _vector(self, vector: Tensor | None) -> int | None:
         return None if vector is None else self._hold(vector.float())
@@ -132,6 +139,17 @@ class FusedDecoder:
         aligned = memory[-memory.data_ptr() % 64 :][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         self._held.append(aligned.copy_(tensor))
         return aligned.data_ptr()
+
+
+def _quantised(panels: Tensor) -> Tensor:
+    """From [panels, halves, lanes, inputs] to the bytes of the kernel's INT8, rounding to the nearest."""
+    groups = (
+        panels.float().unflatten(3, (-1, kernel.GROUP)).permute(0, 3, 4, 2, 1)
+    )  # [panels, groups, k, lanes, halves]
+    scales = (groups.abs().amax(2, keepdim=True) / 127).bfloat16()
+    whole = (groups / scales).nan_to_num_(0).round_().clamp_(-127, 127).to(torch.int8)
+    pairs = whole.unflatten(2, (-1, 2)).transpose(3, 4)  # two values of k share each lane too
+    return torch.cat([scales.flatten(2).contiguous().view(torch.int8), pairs.flatten(2)], 2)
 
 
 def _joined(parts: Sequence[Weights], join: Callable[..., Tensor]) -> Weights:

@@ -80,6 +80,7 @@ typedef struct {
     Pass *pass;
     int64_t start, end; /* of the phase */
     int64_t first, last; /* the tasks that it has claimed, counted within the phase */
+    vec (*panel)[2];     /* its own room for one panel in FP32 */
 } Cursor;
 
 static void begin(Cursor *at, int64_t tasks) {
@@ -123,12 +124,19 @@ typedef enum { STORE, ADD, GATE } Ending;
 /* output = input @ weights + bias. ADD adds that to the first `width` columns, and GATE stores silu(gate) * up. */
 static void linear(Cursor *at, const Linear *layer, const float *input, int64_t rows, Ending ending, float *output,
                    size_t stride, int64_t width) {
-    size_t input_stride = at->pass->stride, step = (layer->format == BF16 ? 2 : 4) * PANEL;
+    size_t input_stride = at->pass->stride;
+    size_t step = layer->format == INT8 ? GROUP_VECTORS * sizeof(vec) / GROUP : (layer->format == BF16 ? 2 : 4) * PANEL;
+    size_t panel_bytes = layer->format == INT8 ? layer->inputs / GROUP * GROUP_VECTORS * sizeof(vec) : layer->inputs * step;
     int64_t panels = layer->outputs / PANEL, block = MAX(2, BLOCK_BYTES / (4 * layer->inputs * TILE)) * TILE;
     FOR_TASKS(task, at, CEIL(rows, block) * panels, panels) {
         int64_t panel = task % panels, first = task / panels * block, count = MIN(block, rows - first);
-        const char *weights = layer->panels + panel * layer->inputs * step;
+        const char *weights = layer->panels + panel * panel_bytes;
         int64_t tiles = CEIL(count, TILE);
+        /* Several tiles share the work of widening int8. The numbers are the same either way. */
+        int widen = layer->format == INT8 && tiles > 1;
+        for (int64_t start = 0; widen && start < layer->inputs; start += GROUP)
+            UNROLLED for (int k = 0; k < GROUP; k++)
+                dequantise((const uvec *)weights + start / GROUP * GROUP_VECTORS, k, at->panel[start + k], at->panel[start + k] + 1);
         for (int64_t tile = 0; tile < tiles; tile++) {
             int64_t row = first + count * tile / tiles, height = first + count * (tile + 1) / tiles - row;
             vec sums[TILE][2], *bias = layer->bias ? (vec *)layer->bias + 2 * panel : (vec[2]){0};
@@ -136,10 +144,11 @@ static void linear(Cursor *at, const Linear *layer, const float *input, int64_t 
             const float *left = input + row * input_stride;
             /* With several tiles there is time to fetch the next panel, a part during each. */
             size_t pace = step / tiles + 1;
-            const char *ahead = tiles > 1 ? weights + layer->inputs * (step + tile * pace) : weights + AHEAD;
+            const char *ahead = tiles > 1 ? weights + panel_bytes + layer->inputs * tile * pace : weights + AHEAD;
             pace = tiles > 1 ? pace : step;
             if (layer->format == BF16) multiply(height, BF16, left, input_stride, 1, weights, layer->inputs, ahead, pace, sums);
-            else multiply(height, FP32, left, input_stride, 1, weights, layer->inputs, ahead, pace, sums);
+            else if (layer->format == INT8 && !widen) multiply(height, INT8, left, input_stride, 1, weights, layer->inputs, ahead, pace, sums);
+            else multiply(height, FP32, left, input_stride, 1, widen ? (char *)at->panel : weights, layer->inputs, ahead, pace, sums);
             for (int i = 0; i < height; i++) {
                 float *target = output + (row + i) * stride, *sum = (float *)sums[i];
                 if (ending == STORE) memcpy(target + panel * PANEL, sum, sizeof sums[i]);
@@ -417,16 +426,17 @@ int64_t run(const Model *model, const Batch *batch, int64_t first, int64_t end, 
     const Layer *layer = model->layers;
     pass.stride = CEIL(MAX(MAX(layer->qkv.outputs, layer->gate_up.outputs / 2), model->hidden), 2 * PAD) * 2 * PAD + PAD;
     size_t matrix = batch->rows * pass.stride, partials = plan_attention(&pass) * (model->size + 2) * sizeof(vec[2]);
-    size_t bytes = 2 * 4 * matrix + partials + pass.task_count * sizeof(Attention);
+    size_t panels = batch->threads * pass.stride * sizeof(vec[2]); /* they are touched only under INT8 */
+    size_t bytes = 2 * 4 * matrix + partials + panels + pass.task_count * sizeof(Attention);
     /* Only two of the four matrices are in use at once. */
     if (!(pass.normed = pass.attended = aligned_alloc(LINE, CEIL(bytes, LINE) * LINE))) return 1;
     pass.qkv = pass.gated = pass.normed + matrix;
     pass.partials = (vec(*)[2])(pass.qkv + matrix);
-    pass.tasks = (Attention *)((char *)pass.partials + partials);
+    pass.tasks = (Attention *)((char *)pass.partials + partials + panels);
     plan_attention(&pass);
 #pragma omp parallel num_threads(batch->threads)
     {
-        Cursor at = {&pass};
+        Cursor at = {&pass, .panel = (vec(*)[2])((char *)pass.partials + partials) + omp_get_thread_num() * pass.stride};
         for (int64_t index = first; index < end; index++) run_layer(&at, index, kv_only && index == end - 1);
         if (end == model->depth && !kv_only) {
             FOR_TASKS(row, &at, batch->wanted, batch->wanted)

@@ -16,7 +16,8 @@ from platformdirs import user_cache_path
 
 from kvcomm.errors import first_line
 
-FP32, BF16 = 0, 1  # a `Linear`'s formats
+FP32, BF16, INT8 = range(3)  # a `Linear`'s formats
+GROUP = 32  # inputs whose int8 weights share a scale, for each output
 _FOLDER = Path(__file__).parent
 _FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 _NATIVE = (

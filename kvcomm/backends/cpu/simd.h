@@ -24,7 +24,7 @@ enum { LANES = 4, TILE = 4 };
 enum { PANEL = 2 * LANES, LINE = 64, AHEAD = 2048 /* bytes of weights that are prefetched */ };
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
@@ -84,8 +84,17 @@ INLINE uint16_t to_bf16(float value) {
 typedef enum {
     FP32,     /* two vectors */
     BF16,     /* one vector: the low halves of its lanes are the first LANES columns, and the high halves the others */
+    INT8,     /* for each GROUP of rows, a vector of scales as in BF16; then a vector for each two rows, a byte a number */
     ONE_FP32, /* two vectors, of which only the first is used */
 } Format;
+enum { GROUP = 32, GROUP_VECTORS = 1 + GROUP / 2 };
+
+/* Row k of a group in INT8. */
+INLINE void dequantise(const uvec *group, const int k, vec *first, vec *second) {
+    uvec scales = group[0], bytes = group[1 + k / 2];
+    *first = __builtin_convertvector((ivec)(bytes << (24 - k % 2 * 16)) >> 24, vec) * (vec)(scales << 16);
+    *second = __builtin_convertvector((ivec)(bytes << (16 - k % 2 * 16)) >> 24, vec) * (vec)(scales & 0xffff0000u);
+}
 
 /* sums[i][:] += left[i * row_step + k * k_step] * right[k][:], for `rows` rows and `depth` values of k.
  *
@@ -96,7 +105,14 @@ INLINE void multiply_tile(const int rows, const Format format, const float *left
                           const void *right, int depth, const char *prefetch, size_t prefetch_step, vec (*sums)[2]) {
     vec low[TILE], high[TILE];
     UNROLLED for (int i = 0; i < rows; i++) low[i] = sums[i][0], high[i] = sums[i][1];
-    for (int k = 0; k < depth; k++, left += k_step, prefetch += prefetch_step) {
+    for (int start = 0; format == INT8 && start < depth; start += GROUP, right = (const uvec *)right + GROUP_VECTORS)
+        UNROLLED for (int k = 0; k < GROUP; k++, left += k_step, prefetch += prefetch_step) {
+            vec first, second;
+            if (k % 2) __builtin_prefetch(prefetch);
+            dequantise(right, k, &first, &second);
+            UNROLLED for (int i = 0; i < rows; i++) low[i] += left[i * row_step] * first, high[i] += left[i * row_step] * second;
+        }
+    for (int k = 0; format != INT8 && k < depth; k++, left += k_step, prefetch += prefetch_step) {
         vec first, second;
         __builtin_prefetch(prefetch);
         if (format == BF16) {

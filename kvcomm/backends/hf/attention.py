@@ -32,10 +32,17 @@ def own_attention(config: Any) -> Iterator[None]:
         config._attn_implementation = stock
 
 
-def causal_mask(queries: Tensor, keys: range, window: int | None, dtype: torch.dtype) -> Tensor:
-    """An additive mask of [1, 1, queries, keys], from positions. Eager attention would misread a boolean one."""
+def causal_mask(
+    queries: Tensor, keys: range, window: int | None, dtype: torch.dtype, starts: Tensor | None = None
+) -> Tensor:
+    """An additive mask of [1, 1, queries, keys], from positions. Eager attention would misread a boolean one.
+
+    With `starts`, each query's sequence begins at that key.
+    """
     positions = torch.arange(keys.start, keys.stop, device=queries.device)
-    hidden = positions > queries[:, None]
+    if starts is not None:
+        positions = positions - starts[:, None]
+    hidden = (positions > queries[:, None]) | (positions < 0)
     if window:
         hidden |= positions <= queries[:, None] - window
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)[None, None]

@@ -53,8 +53,8 @@ class Forward:
             cache = first.kv.own_cache if first.positions[0] else None
             logits, first.kv.own_cache = self.on_cache(cache, first.tokens, first.positions, first.logits)
             return [logits]
-        if self.graphs and len(items) == 1 and (replayed := self.graphs.run(first, self.fixed)) is not None:
-            return [replayed]
+        if self.graphs and (replayed := self.graphs.run(items, self.fixed)):
+            return replayed
         last_layer = first.last_layer
         if last_layer is None and not any(item.logits for item in items):
             last_layer = len(self.layout.layers) - 1
@@ -100,14 +100,18 @@ class Forward:
             return self._masked(cache, inputs, item.logits, end, _capturing(item) if item.capture else None)
         return self._call(cache, inputs, item.logits, {})[0]
 
-    def fixed(self, buffer: KV, inputs: Tensor, keys: int) -> Tensor:
-        """The same over the first `keys`, for tokens above positions, [2, rows], that the host doesn't read."""
+    def fixed(self, buffer: KV, inputs: Tensor, keys: int, keep: int) -> Tensor:
+        """The same for sequences that share the first `keys` of a buffer, from `inputs` that the host doesn't read.
+
+        They are [3, rows]: tokens, positions, and where in the buffer each row's sequence starts.
+        """
+        where = inputs[1] + inputs[2]
 
         def write(layer: int, new: LayerKV) -> LayerKV:
-            write_rows(buffer.layers[layer], new, inputs[1])
+            write_rows(buffer.layers[layer], new, where)
             return buffer.read(layer, 0, keys)
 
-        return self._masked(BufferCache(self.layout, write, 0), inputs, 1, keys, None)
+        return self._masked(BufferCache(self.layout, write, 0), inputs[:2], keep, keys, None, inputs[2])
 
     @torch.no_grad()
     def on_cache(self, cache: Any, tokens: Tokens, positions: Tokens, keep: int = 1) -> tuple[Tensor, Any]:
@@ -115,10 +119,18 @@ class Forward:
         logits, output = self._call(cache, self._inputs(tokens, positions), keep, {})
         return logits, output.get(self._cache_argument)
 
-    def _masked(self, cache: BufferCache, inputs: Tensor, keep: int, keys: int, attend: Attend | None) -> Tensor:
+    def _masked(
+        self,
+        cache: BufferCache,
+        inputs: Tensor,
+        keep: int,
+        keys: int,
+        attend: Attend | None,
+        starts: Tensor | None = None,
+    ) -> Tensor:
         windows = [layer.window if layer.window and layer.window < keys else None for layer in self.layout.layers]
         dtype = self.layout.layers[0].keys.dtype
-        masks = {window: causal_mask(inputs[1], range(keys), window, dtype) for window in set(windows)}
+        masks = {window: causal_mask(inputs[1], range(keys), window, dtype, starts) for window in set(windows)}
         by_kind = zip(getattr(self._config, "layer_types", None) or (), map(masks.get, windows), strict=False)
         arguments: dict[str, Any] = {"attention_mask": masks[windows[0]] if len(masks) == 1 else dict(by_kind)}
         if attend and self.takes_attention:

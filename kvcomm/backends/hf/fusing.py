@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kvcomm.backends.base import BatchItem, Variant
-from kvcomm.backends.cpu.fused import DecoderWeights, FusedDecoder, LayerWeights, Weights
+from kvcomm.backends.cpu.fused import INT8_BYTES, DecoderWeights, FusedDecoder, LayerWeights, Weights
 from kvcomm.backends.cpu.kernel import NoKernel, load_kernel
 from kvcomm.backends.hf.changes import is_stock
 from kvcomm.backends.hf.forward import Forward
@@ -18,6 +18,7 @@ from kvcomm.cache.pool import Allocation
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _LEAST_WEIGHTS = 1 << 16  # in a layer's largest matrix; a smaller model is quick enough as it is
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # relative; in bf16, the stock model's own rounding
+_INT8_TOLERANCE = 0.15
 _TRIAL_TOKENS = 24
 
 
@@ -41,24 +42,24 @@ def fused_weights(model: Any, modules: list[nn.Module]) -> list[Tensor]:
 
 
 @torch.inference_mode()
-def fuse(model: Any, layout: KVLayout, spare_bytes: int) -> FusedDecoder:
+def fuse(model: Any, layout: KVLayout, spare_bytes: int, int8: bool = False) -> FusedDecoder:
     """The fused pass, once a trial has shown that it gives the stock model's logits and KV."""
     weights = fused_weights(model, list(model.modules()))
     needed = sum(
-        each.numel() * (2 if _is_bf16(each) else 4)
+        each.numel() * (INT8_BYTES if int8 else 2 if _is_bf16(each) else 4)
         for each in set(weights)
         if each is not model.model.embed_tokens.weight or each is model.lm_head.weight
     )
     if needed > spare_bytes:
-        raise NoKernel(f"its copy of the weights takes {needed:,} bytes, which is more than `memory`")
+        raise NoKernel(f"its copy of the weights takes {needed:,.0f} bytes, which is more than `memory`")
     library, keys = load_kernel(), layout.layers[0].keys
     if not layout.movable or keys.size > library.largest_head() or layout.allocate(1).stack is None:
         raise NoKernel("the model's KV isn't of the usual kind")
     try:
-        decoder = FusedDecoder(library, _read(model), layout)
+        decoder = FusedDecoder(library, _read(model), layout, int8)
     except (AttributeError, ValueError, RuntimeError) as error:
         raise NoKernel(f"the model isn't built as its kind usually is ({error})") from None
-    if _error(decoder, Forward(model, layout), layout) > _TOLERANCE[model.dtype]:
+    if _error(decoder, Forward(model, layout), layout) > (_INT8_TOLERANCE if int8 else _TOLERANCE[model.dtype]):
         raise NoKernel("it gave other logits than the model does")
     return decoder
 

@@ -1,12 +1,14 @@
 """Short passes as CUDA graphs. Launching a pass's kernels one by one takes longer than a GPU takes to run them.
 
-A graph replays fixed shapes at fixed addresses. So it runs in the pool's kept buffer, with its queries padded by
-repeats of the last, and over a round number of keys, of which the mask hides those that aren't written yet.
+A graph replays fixed shapes at fixed addresses. So it runs in the pool's kept buffer, of which each sequence has a
+part. Its rows are padded by repeats of the last, and all go over the same round number of keys. The mask hides those
+of other sequences and those that aren't written yet, so one graph serves any batch of that size.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kvcomm.backends.base import BatchItem
 from kvcomm.cache.devices import send
 from kvcomm.cache.layout import KV
-from kvcomm.cache.pool import CAPACITY_STEP
+from kvcomm.cache.pool import whole_steps
 from kvcomm.errors import first_line
 
 _QUERIES = (1, 16, 32, 64, 96, 128, 192, 256)  # longer passes keep a GPU busy by themselves
@@ -27,6 +29,7 @@ _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
+FixedPass = Callable[[KV, Tensor, int, int], Tensor]
 
 
 class _NoHostReads(TorchDispatchMode):
@@ -80,29 +83,38 @@ class Graphs:
 
     def __init__(self, device: torch.device, capture: Capture) -> None:
         self._device, self._capture = device, capture
-        self._passes: WeakKeyDictionary[KV, dict[tuple[int, int], tuple[Tensor, Replay]]] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[KV, dict[tuple[int, ...], tuple[Tensor, Replay]]] = WeakKeyDictionary()
         self._works = True
 
     @torch.inference_mode()
-    def run(self, item: BatchItem, fixed_pass: Callable[[KV, Tensor, int], Tensor]) -> Tensor | None:
-        """The item's logits, or None if no graph suits it. All that its buffer holds must be numbers."""
-        kv, tokens, positions = item.kv, item.tokens, item.positions
-        queries = next((count for count in _QUERIES if count >= len(tokens)), None)
-        if queries is None or not (self._works and kv.lease and item.logits == 1):
+    def run(self, items: Sequence[BatchItem], fixed_pass: FixedPass) -> list[Tensor] | None:
+        """Each item's logits, or None if no graph suits them."""
+        leases, ends = [item.kv.lease for item in items if item.kv.lease], list(accumulate(map(len, items)))
+        queries = next((count for count in _QUERIES if count >= ends[-1]), None)
+        wanted = [row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end)]
+        if not (self._works and queries and wanted) or len(leases) < len(items):
             return None
-        keys = min(kv.capacity, (int(positions[-1]) // CAPACITY_STEP + 1) * CAPACITY_STEP)
-        padded = np.pad(np.stack([tokens, positions]), ((0, 0), (0, queries - len(tokens))), mode="edge")
-        inputs, passes = send(torch.from_numpy(padded), self._device), self._passes.setdefault(kv.buffer, {})
-        if (queries, keys) not in passes:
-            try:
-                run = partial(fixed_pass, kv.buffer, inputs, keys)
-                with torch.inference_mode(False), torch.no_grad(), _NoHostReads():  # type: ignore[no-untyped-call]
-                    run()  # first, because a capture that fails half-way leaves the process's CUDA state broken
-                passes[queries, keys] = inputs, self._capture(run)
-            except RuntimeError as error:
-                self._works = False
-                warnings.warn(f"this model runs without CUDA graphs: {first_line(error)}", stacklevel=1)
+        starts = np.repeat([lease.start for lease in leases], list(map(len, items)))
+        rows = np.stack([*np.concatenate([(item.tokens, item.positions) for item in items], axis=1), starts])
+        inputs = send(torch.from_numpy(np.pad(rows, ((0, 0), (0, queries - ends[-1])), mode="edge")), self._device)
+        keys, keep = whole_steps(int((rows[1] + starts).max()) + 1), 1 if wanted == [ends[-1] - 1] else queries
+        buffer, size = leases[0].kept.buffer, (queries, keys, keep)
+        if size not in (passes := self._passes.setdefault(buffer, {})):
+            if not (replay := self._captured(partial(fixed_pass, buffer, inputs, keys, keep))):
                 return None
-        fixed, replay = passes[queries, keys]
+            passes[size] = inputs, replay
+        fixed, replay = passes[size]
         fixed.copy_(inputs)
-        return replay()
+        logits = replay() if keep == 1 else replay()[send(torch.tensor(wanted), self._device)]
+        # One sequence's NaN reaches all others through the mask. A plain pass writes their rows again.
+        return None if logits.isnan().any() else list(logits.split([item.logits for item in items]))
+
+    def _captured(self, run: Replay) -> Replay | None:
+        try:
+            with torch.inference_mode(False), torch.no_grad(), _NoHostReads():  # type: ignore[no-untyped-call]
+                run()  # first, because a capture that fails half-way leaves the process's CUDA state broken
+            return self._capture(run)
+        except RuntimeError as error:
+            self._works = False
+            warnings.warn(f"this model runs without CUDA graphs: {first_line(error)}", stacklevel=1)
+            return None

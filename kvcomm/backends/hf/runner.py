@@ -26,9 +26,9 @@ class ModelRunner(Variants, Backend):
     A probe ends early, so it has a pass of its own.
     """
 
-    def __init__(self, model: Any, use_graphs: bool = False) -> None:
+    def __init__(self, model: Any, use_graphs: bool = False, int8: bool = False) -> None:
         self._given = model.eval() if isinstance(model, torch.nn.Module) else model  # perhaps a `PeftModel`
-        super().__init__(model, use_graphs)
+        super().__init__(model, use_graphs, int8)
 
     def run(self, batch: Sequence[BatchItem], interrupt: Callable[[], bool]) -> list[Tensor | Exception]:
         passes: dict[Hashable, list[BatchItem]] = defaultdict(list)

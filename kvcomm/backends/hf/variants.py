@@ -1,4 +1,4 @@
-"""What a model computes depends on its adapters and, under LongRoPE, on the sequence's length."""
+"""What a model computes depends on its adapters, its weights' rounding and, under LongRoPE, the sequence's length."""
 
 import threading
 import warnings
@@ -25,7 +25,7 @@ _PACKED_SHARE = 4  # the linear kernels gain less from a copy than the fused pas
 class Variants:
     """The variants of one model, each made when it is first needed. Safe for any thread."""
 
-    def __init__(self, model: Any, use_graphs: bool = False) -> None:
+    def __init__(self, model: Any, use_graphs: bool = False, int8: bool = False) -> None:
         self.model = unwrapped(model)
         check_causal(self.model)
         self.architecture = type(self.model).__name__
@@ -39,7 +39,7 @@ class Variants:
             self.capabilities = replace(self._long, resumes=self._long.resumes and self.capabilities.resumes)
         self._capture = self._graph_capture() if use_graphs else None
         self.replays_graphs = self._capture is not None
-        self._lock, self._spare_bytes = threading.Lock(), 0
+        self._lock, self._spare_bytes, self._int8 = threading.Lock(), 0, int8
         self.unfused_because: str | None = None  # of the latest variant
         self.close()
 
@@ -107,9 +107,12 @@ class Variants:
             beyond = Variant(f"{tag} long".lstrip(), long.layout, self.context_length, None, forward)
         fused, spare_bytes = None, 0 if adapted else self._spare_bytes
         try:
-            fused, self.unfused_because = fuse(model, found.layout, spare_bytes), None
+            fused, self.unfused_because = fuse(model, found.layout, spare_bytes, self._int8), None
         except NoKernel as reason:
             self.unfused_because = str(reason)
+            if self._int8:
+                warnings.warn(f"weight_bits has no effect without the fused pass: {reason}", stacklevel=1)
+        tag = f"int8 {tag}".rstrip() if fused and self._int8 else tag  # its KV is another model's
         packed_bytes = 0 if fused else spare_bytes // _PACKED_SHARE
         forward = Forward(with_host_linears(model, packed_bytes), found.layout, found.ragged)
         forward.fused = fused
