@@ -46,12 +46,13 @@ typedef struct {
 
 enum {
     KEY_BLOCK = 48,     /* keys whose scores are in the cache at once */
-    KEY_SPLIT = 384,    /* keys in one task, for an item of few rows */
+    KEY_SPLIT = 768,    /* keys in one task, for an item of few rows */
     FEW_ROWS = 16,      /* up to which an item's keys are split among the threads */
     FEW_QUERIES = LANES / 2, /* of one KV head, up to which they would leave too many lanes empty */
     LARGEST_HEAD = 256, /* size */
     PAD = 16,           /* floats after each row of scratch, so that rows don't share a set of the cache */
     BLOCK_BYTES = 384 << 10, /* of the rows that go through all of a matrix together */
+    STREAMS = 4,             /* panels that a lone row reads at once */
     SPINS = 256,             /* before a waiting thread offers its core */
 };
 #define HIDDEN_SCORE (-1e30f)
@@ -121,19 +122,65 @@ static void normalise(const float *input, const float *weight, float *output, in
 
 typedef enum { STORE, ADD, GATE } Ending;
 
-/* output = input @ weights + bias. ADD adds that to the first `width` columns, and GATE stores silu(gate) * up. */
+/* Write one panel's sums to their row. ADD adds them to its first `width` columns, and GATE stores silu(gate) * up. */
+INLINE void finish(const vec sums[2], Ending ending, float *row, int64_t panel, int64_t width) {
+    if (ending == STORE) memcpy(row + panel * PANEL, sums, 2 * sizeof(vec));
+    else if (ending == GATE) {
+        vec gate = sums[0], weight = exponential(blend(gate > 0, -gate, gate));
+        ((vec *)row)[panel] = gate * blend(gate > 0, splat(1), weight) / (1 + weight) * sums[1];
+    } else {
+        int64_t columns = MIN(PANEL, width - panel * PANEL);
+#pragma omp simd
+        for (int64_t column = 0; column < columns; column++) row[panel * PANEL + column] += ((const float *)sums)[column];
+    }
+}
+
+static size_t panel_bytes(const Linear *layer) {
+    return (layer->format == INT8 ? layer->inputs / GROUP * GROUP_VECTORS : layer->inputs * (layer->format == BF16 ? 1 : 2)) * sizeof(vec);
+}
+
+/* A lone row's sums would each wait for their last term, and memory is faster when it is read in several places. So
+ * it takes panels from several parts of the matrix at once.
+ */
+INLINE void linear_row(Cursor *at, const Linear *layer, const Format format, const float *input, Ending ending,
+                       float *output, int64_t width) {
+    const int streams = format == INT8 ? STREAMS / 2 : STREAMS, group = format == INT8 ? GROUP : 1;
+    const int64_t panels = layer->outputs / PANEL, tasks = CEIL(panels, streams);
+    FOR_TASKS(task, at, tasks, tasks) {
+        vec low[STREAMS], high[STREAMS];
+        const uvec *weights[STREAMS];
+        UNROLLED for (int i = 0; i < streams; i++) {
+            int64_t panel = MIN(task + i * tasks, panels - 1);
+            const vec *bias = layer->bias ? (vec *)layer->bias + 2 * panel : (vec[2]){0};
+            low[i] = bias[0], high[i] = bias[1], weights[i] = (const uvec *)(layer->panels + panel * panel_bytes(layer));
+        }
+        for (int64_t start = 0, vector = 0; start < layer->inputs; start += group, vector += format == INT8 ? GROUP_VECTORS : 1)
+            UNROLLED for (int k = 0; k < group; k++)
+                UNROLLED for (int i = 0; i < streams; i++) {
+                    const uvec *own = weights[i] + vector;
+                    vec first = (vec)(*own << 16), second = (vec)(*own & 0xffff0000u);
+                    if (format == INT8) dequantise(own, k, &first, &second);
+                    if (k % 2 == 0) __builtin_prefetch((const char *)(own + k / 2) + AHEAD / streams);
+                    low[i] += input[start + k] * first, high[i] += input[start + k] * second;
+                }
+        UNROLLED for (int i = 0; i < streams; i++)
+            if (task + i * tasks < panels) finish((vec[2]){low[i], high[i]}, ending, output, task + i * tasks, width);
+    }
+}
+
+/* output = input @ weights + bias, ended as `finish` does it. */
 static void linear(Cursor *at, const Linear *layer, const float *input, int64_t rows, Ending ending, float *output,
                    size_t stride, int64_t width) {
-    size_t input_stride = at->pass->stride;
-    size_t step = layer->format == INT8 ? GROUP_VECTORS * sizeof(vec) / GROUP : (layer->format == BF16 ? 2 : 4) * PANEL;
-    size_t panel_bytes = layer->format == INT8 ? layer->inputs / GROUP * GROUP_VECTORS * sizeof(vec) : layer->inputs * step;
+    if (rows == 1 && layer->format == BF16) return linear_row(at, layer, BF16, input, ending, output, width);
+    if (rows == 1 && layer->format == INT8) return linear_row(at, layer, INT8, input, ending, output, width);
+    size_t input_stride = at->pass->stride, bytes = panel_bytes(layer), step = bytes / layer->inputs;
     int64_t panels = layer->outputs / PANEL, block = MAX(2, BLOCK_BYTES / (4 * layer->inputs * TILE)) * TILE;
     FOR_TASKS(task, at, CEIL(rows, block) * panels, panels) {
         int64_t panel = task % panels, first = task / panels * block, count = MIN(block, rows - first);
-        const char *weights = layer->panels + panel * panel_bytes;
+        const char *weights = layer->panels + panel * bytes;
         int64_t tiles = CEIL(count, TILE);
-        /* Several tiles share the work of widening int8. The numbers are the same either way. */
-        int widen = layer->format == INT8 && tiles > 1;
+        /* Many tiles share the work of widening int8. The numbers are the same either way. */
+        int widen = layer->format == INT8 && tiles > 3;
         for (int64_t start = 0; widen && start < layer->inputs; start += GROUP)
             UNROLLED for (int k = 0; k < GROUP; k++)
                 dequantise((const uvec *)weights + start / GROUP * GROUP_VECTORS, k, at->panel[start + k], at->panel[start + k] + 1);
@@ -144,23 +191,12 @@ static void linear(Cursor *at, const Linear *layer, const float *input, int64_t 
             const float *left = input + row * input_stride;
             /* With several tiles there is time to fetch the next panel, a part during each. */
             size_t pace = step / tiles + 1;
-            const char *ahead = tiles > 1 ? weights + panel_bytes + layer->inputs * tile * pace : weights + AHEAD;
+            const char *ahead = tiles > 1 ? weights + bytes + layer->inputs * tile * pace : weights + AHEAD;
             pace = tiles > 1 ? pace : step;
             if (layer->format == BF16) multiply(height, BF16, left, input_stride, 1, weights, layer->inputs, ahead, pace, sums);
             else if (layer->format == INT8 && !widen) multiply(height, INT8, left, input_stride, 1, weights, layer->inputs, ahead, pace, sums);
             else multiply(height, FP32, left, input_stride, 1, widen ? (char *)at->panel : weights, layer->inputs, ahead, pace, sums);
-            for (int i = 0; i < height; i++) {
-                float *target = output + (row + i) * stride, *sum = (float *)sums[i];
-                if (ending == STORE) memcpy(target + panel * PANEL, sum, sizeof sums[i]);
-                else if (ending == GATE) {
-                    vec gate = sums[i][0], weight = exponential(blend(gate > 0, -gate, gate));
-                    ((vec *)target)[panel] = gate * blend(gate > 0, splat(1), weight) / (1 + weight) * sums[i][1];
-                } else {
-                    int64_t columns = MIN(PANEL, width - panel * PANEL);
-#pragma omp simd
-                    for (int64_t column = 0; column < columns; column++) target[panel * PANEL + column] += sum[column];
-                }
-            }
+            for (int i = 0; i < height; i++) finish(sums[i], ending, output + (row + i) * stride, panel, width);
         }
     }
 }
@@ -282,7 +318,14 @@ INLINE void attend(Pass *pass, int64_t layer, const Attention *task, const Forma
     else write_attended(pass, task, sums);
 }
 
-/* The same for one split and a few queries, with a head's numbers in the lanes. It reads the keys, and then the values. */
+/* The offsets of a block's tokens. The last token stands in for any after it. */
+INLINE void find_block(int offsets[LANES], int block, int blocks, int count, int token_bytes) {
+    UNROLLED for (int lane = 0; lane < LANES; lane++) offsets[lane] = MIN(lane * blocks + block, count - 1) * token_bytes;
+}
+
+/* The same for one split and a few queries, with a head's numbers in the lanes. It reads the keys, and then the values.
+ * A block has one token from each of LANES stretches, so that memory is read in as many places.
+ */
 INLINE void attend_few(Pass *pass, int64_t layer, const Attention *task, const int is_bf16) {
     const Model *model = pass->model;
     const int size = model->size, parts = size / LANES, queries = queries_of(model, task);
@@ -290,32 +333,28 @@ INLINE void attend_few(Pass *pass, int64_t layer, const Attention *task, const i
     int64_t window = model->layers[layer].window ?: INT32_MAX, start = task->split * KEY_SPLIT;
     int keys = MIN(KEY_SPLIT, positions[task->item->rows - 1] + 1 - start);
     if (positions[0] - window >= start + keys) keys = 0;
-    const int blocks = CEIL(keys, LANES), token_bytes = size * (is_bf16 ? 2 : 4), bytes = keys * token_bytes;
+    const int blocks = keys ? CEIL(keys, LANES) | 1 : 0, token_bytes = size * (is_bf16 ? 2 : 4); /* odd, for the cache's sets */
     const char *key_bytes = kv_of(model, task->item, layer, 0, task->head, start);
     const char *value_bytes = kv_of(model, task->item, layer, 1, task->head, start);
-    _Alignas(LINE) vec scores[FEW_QUERIES][KEY_SPLIT / LANES], weighted[FEW_QUERIES][LARGEST_HEAD / LANES];
+    _Alignas(LINE) vec scores[FEW_QUERIES][KEY_SPLIT / LANES + 1], weighted[FEW_QUERIES][LARGEST_HEAD / LANES];
     vec(*sums)[2] = pass->partials + (task->partial + task->split) * (size + 2);
     memset(sums, 0, (size + 2) * sizeof sums[0]);
     const vec *asking[FEW_QUERIES];
     for (int query = 0; query < queries; query++) asking[query] = (const vec *)query_in(pass, pass->qkv, task, query);
     ivec lanes;
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    /* Each pass over a block asks for its share of the lines that come one block later. */
-    const int block_bytes = LANES * token_bytes, share = CEIL(block_bytes / LINE, queries * parts) * LINE;
 
     for (int block = 0; block < blocks; block++) {
-        const char *own = key_bytes + block * block_bytes, *next = (block + 1) * block_bytes < bytes ? own + block_bytes : value_bytes;
-        int last = MIN(LANES, keys - block * LANES) - 1;
+        int own[LANES];
+        find_block(own, block, blocks, keys, token_bytes);
         for (int query = 0; query < queries; query++) {
             vec products[LANES];
             UNROLLED for (int key = 0; key < LANES; key++) products[key] = (vec){0};
-            for (int part = 0; part < parts; part++) {
-                for (const char *end = next + share; next < end; next += LINE) __builtin_prefetch(next + AHEAD);
+            for (int part = 0; part < parts; part++)
                 UNROLLED for (int key = 0; key < LANES; key++)
-                    products[key] += asking[query][part] * load(own + MIN(key, last) * token_bytes, part, is_bf16);
-            }
-            ivec behind = (int32_t)(positions[(task->first_query + query) / group] - start - block * LANES) - lanes;
-            ivec seen = (behind >= 0) & (behind < (int32_t)window);
+                    products[key] += asking[query][part] * load(key_bytes + own[key], part, is_bf16);
+            ivec token = lanes * blocks + block, behind = (int32_t)(positions[(task->first_query + query) / group] - start) - token;
+            ivec seen = (behind >= 0) & (behind < (int32_t)window) & (token < keys);
             scores[query][block] = blend(seen, sum_each(products) * (float)model->scale, splat(2 * HIDDEN_SCORE));
         }
     }
@@ -330,15 +369,14 @@ INLINE void attend_few(Pass *pass, int64_t layer, const Attention *task, const i
         memset(weighted[query], 0, size * sizeof(float));
     }
     for (int block = 0; block < blocks; block++) {
-        const char *own = value_bytes + block * block_bytes, *next = own + block_bytes;
-        int last = MIN(LANES, keys - block * LANES) - 1; /* the weights after it are 0 */
+        int own[LANES];
+        find_block(own, block, blocks, keys, token_bytes);
         for (int query = 0; query < queries; query++)
             for (int part = 0; part < parts; part++) {
-                for (const char *end = next + share; next < end; next += LINE) __builtin_prefetch(next + AHEAD);
                 vec partial[4] = {weighted[query][part]};
                 const float *weights = (const float *)&scores[query][block];
                 UNROLLED for (int key = 0; key < LANES; key++)
-                    partial[key % 4] += weights[key] * load(own + MIN(key, last) * token_bytes, part, is_bf16);
+                    partial[key % 4] += weights[key] * load(value_bytes + own[key], part, is_bf16);
                 weighted[query][part] = (partial[0] + partial[1]) + (partial[2] + partial[3]);
             }
     }
@@ -455,10 +493,11 @@ double read_memory(const char *data, int64_t bytes, int64_t threads) {
 #pragma omp parallel for num_threads(threads) reduction(+ : total) schedule(dynamic)
     for (int64_t start = 0; start < bytes - (1 << 20) + 1; start += 1 << 20) {
         uvec sum = {0};
-        for (const char *line = data + start; line < data + start + (1 << 20); line += sizeof sum) {
-            __builtin_prefetch(line + AHEAD);
-            sum += *(const uvec *)line;
-        }
+        for (const char *line = data + start; line < data + start + (1 << 20) / STREAMS; line += sizeof sum)
+            UNROLLED for (int stream = 0; stream < STREAMS; stream++) {
+                __builtin_prefetch(line + stream * ((1 << 20) / STREAMS) + AHEAD / STREAMS);
+                sum += *(const uvec *)(line + stream * ((1 << 20) / STREAMS));
+            }
         for (int lane = 0; lane < LANES; lane++) total += sum[lane];
     }
     return total;

@@ -6,12 +6,12 @@
 #include <stdint.h>
 #include <string.h>
 
-/* TILE rows of two vectors each, and their operands, fill the registers. */
+/* TILE rows of two vectors each, and their operands, fill the registers. One row more would spill. */
 #if defined(__AVX512F__)
 enum { LANES = 16, TILE = 12 };
 #define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
 #elif defined(__AVX2__)
-enum { LANES = 8, TILE = 6 };
+enum { LANES = 8, TILE = 5 };
 #define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
 #else
 #define EVERY_OTHER(n) n, n + 2, n + 4, n + 6
