@@ -33,6 +33,14 @@ class Lease:
     kept: Allocation
     start: int
     end: int
+    neighbours: "WeakSet[Lease]"  # itself too
+
+    def clear_gaps(self) -> None:
+        """Wipe what ended sequences have left between the leases."""
+        start = 0
+        for each in sorted(self.neighbours, key=lambda lease: lease.start):
+            self.kept.buffer.view(start, each.start - start).clear()
+            start = each.end
 
 
 class KVPool:
@@ -109,7 +117,7 @@ class KVPool:
             capacity = generous if self._layout.nbytes(generous) <= most else capacity
             self._kept = None  # first, so that its memory can serve the next
             self._kept = Allocation(self._layout.allocate(capacity), capacity)
-        self._leases.add(lease := Lease(self._kept, 0, self._kept.capacity))
+        self._leases.add(lease := Lease(self._kept, 0, self._kept.capacity, self._leases))
         return Allocation(self._kept.buffer, self._kept.capacity, lease)
 
     def _lend_part(self, capacity: int) -> Allocation | None:
@@ -123,7 +131,7 @@ class KVPool:
         self._kept = self._kept or Allocation(self._layout.allocate(tokens), tokens)
         buffer = self._kept.buffer.view(start, capacity)
         buffer.clear()  # a graph reads past the last token, where a NaN would spread even through the mask
-        self._leases.add(lease := Lease(self._kept, start, start + capacity))
+        self._leases.add(lease := Lease(self._kept, start, start + capacity, self._leases))
         return Allocation(buffer, capacity, lease)
 
 

@@ -6,6 +6,7 @@ Below the engine, whatever is called a salt is a scope. For the plain model the 
 import re
 
 _MARK = "\0"
+INT8 = "int8"  # the variant with rounded weights
 
 
 def scope(salt: str, variant: str) -> str:

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -69,7 +70,8 @@ class EngineCore:
             pairs = zip(batch.items(), found, strict=True)
             draws = (job.draw(chunk, logits) for (job, chunk), logits in pairs if isinstance(logits, Tensor))
             if wanted := list(filter(None, draws)):
-                choose(wanted)
+                with suppress(Exception):  # each call then chooses alone, and finds out whose fault it was
+                    choose(wanted)
             return list(found)
         except BaseException as error:  # such as a hook's SystemExit, which is for the callers to see
             return [error] * len(batch)

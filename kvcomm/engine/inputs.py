@@ -11,7 +11,7 @@ from kvcomm.engine.engine import Engine
 from kvcomm.engine.params import RequestParams
 from kvcomm.engine.sampler import Sampler, SamplingParams
 from kvcomm.engine.tasks import Generate
-from kvcomm.errors import InvalidRequest, named_in_errors
+from kvcomm.errors import InvalidRequest, first_line
 from kvcomm.policies.prefix import Prefix
 from kvcomm.policies.registry import PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
@@ -67,10 +67,13 @@ class InputProcessor:
             raise InvalidRequest(
                 f"next_messages must be a function from a reply's text to messages, not {type(messages_after).__name__}"
             )
-        with named_in_errors("next_messages"):
+        try:
             found = Prediction.declared(
                 lambda reply: self.codec.render(check_messages(messages_after(reply)), *template)
             )
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise InvalidRequest(f"next_messages failed on a stand-in for the reply, with {cause}") from error
         return found if len(found.before) + len(found.after or "") <= self.codec.most_characters else None
 
     def generate(self, sampling: SamplingParams) -> Generate:

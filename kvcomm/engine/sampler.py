@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvcomm.backends.base import GenerationDefaults
 from kvcomm.cache.devices import send
-from kvcomm.errors import InvalidRequest
+from kvcomm.errors import InvalidRequest, ModelError
 from kvcomm.prompt.tokens import Tokens
 
 
@@ -79,7 +79,7 @@ class Sampler:
         if len(seen) not in self.chosen:
             choose([Draw(self, logits[None], seen, [])])
         if (scored := self.chosen.pop(len(seen))).token < 0:
-            raise FloatingPointError("the model's logits aren't numbers")
+            raise ModelError("the model's logits aren't numbers")
         self._counts[scored.token] += 1
         del self._noise[:1]
         if self.params.logprobs is not None:
@@ -121,6 +121,8 @@ class _Row(NamedTuple):
 
 def choose(draws: Sequence[Draw]) -> None:
     """Choose a token from each row, and leave it with the row's sampler. The host waits for the device once."""
+    for draw in draws:
+        draw.sampler.chosen.clear()
     rows = [_Row(each.sampler, each.seen, each.draft[:at]) for each in draws for at in range(len(each.logits))]
     logits = torch.cat([each.logits for each in draws])
     scores = _penalised(_biased(logits, rows), rows)
@@ -128,8 +130,6 @@ def choose(draws: Sequence[Draw]) -> None:
     if sampled := [at for at, row in enumerate(rows) if row.sampler.params.temperature]:
         where = _on_device(sampled, scores)
         tokens[where] = _sampled(scores[where], [rows[at] for at in sampled]).to(tokens.device)
-    for draw in draws:
-        draw.sampler.chosen.clear()
     for row, scored in zip(rows, _scored(logits, tokens, rows), strict=True):
         row.sampler.chosen[len(row.seen) + len(row.drafted)] = scored
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
+from kvcomm.cache.scope import INT8
 from kvcomm.closing import Closing
 from kvcomm.errors import InvalidRequest, ModelError, Unavailable
 from kvcomm.prompt.codec import ChatCodec
@@ -28,6 +29,7 @@ class ContentOptions(TypedDict, total=False):
     model: str | None
     salt: str | None
     world_size: int
+    weight_bits: int | None
     tools: Sequence[Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
 
@@ -49,6 +51,7 @@ class CacheControl(Closing):
         model: a registered name, or the start of an id; it isn't needed if the store has one model
         salt: as in the calls that stored it
         world_size: the number of tensor-parallel ranks; 1 by default
+        weight_bits: 8 for the KV of int8 weights; a chat's `cache` goes by its engine's
         tools, chat_template_kwargs: for messages, as in the calls that stored them
     For text and messages, the model's tokenizer is loaded by its name, unless `tokenizer` is given.
     """
@@ -89,9 +92,18 @@ class CacheControl(Closing):
     def evict(
         self, content: Content, *, tier: str | None = None, force: bool = False, **options: Unpack[ContentOptions]
     ) -> Outcome:
-        """Remove it from one tier or from all. What is pinned stays, unless `force` is set."""
+        """Remove it from one tier or from all. What is pinned stays, unless `force` is set.
+
+        It goes for exact weights and for int8 alike, so that no server is left with it.
+        """
         controls = self._named(tier)
-        return self._do(content, options, lambda chain: sum(each.evict(chain, force) for each in controls))
+
+        def evict(chain: Chain) -> int:
+            variants = ("", INT8) if chain.space.variant in ("", INT8) else (chain.space.variant,)
+            chains = [Chain(replace(chain.space, variant=each), chain.tokens) for each in variants]
+            return sum(control.evict(each, force) for control in controls for each in chains)
+
+        return self._do(content, options, evict)
 
     def clear(self, tier: str | None = None) -> None:
         """Remove everything from one tier or from all: every model, salt and pin, and what was learned."""
@@ -170,7 +182,9 @@ class CacheControl(Closing):
             )
         model = options.get("model")
         space = checked_space("any" if model is None else model, options.get("salt"), options.get("world_size", 1))
-        chain = self._resolve(content, options, space)
+        if (bits := options.get("weight_bits")) not in (None, 8):
+            raise InvalidRequest(f"weight_bits must be 8, or left out; got {bits!r:.60}")
+        chain = self._resolve(content, options, replace(space, variant=INT8 if bits else ""))
         if not (chunks := len(chain.tokens) // CHUNK_TOKENS):
             return Outcome(len(chain.tokens), 0, tiers=dict.fromkeys(self._tiers(), Held()))
         self._settle()

@@ -11,6 +11,7 @@ import torch
 from kvcomm import ConfigError, KVCommConfig
 from kvcomm.backends.cpu import kernel
 from kvcomm.policies import Plan, Policy
+from kvcomm.store import CacheControl
 from tests.programs import program
 from tests.support import chat, error, logit_error, stock_logits, stock_tokens, text, wide_model
 
@@ -99,6 +100,11 @@ def test_the_kv_of_int8_weights_never_serves_the_exact_model(make_llm, tmp_path)
         with fused_chat(make_llm, config={"weight_bits": bits, "store": str(tmp_path)}) as llm:
             found.append(llm.prefill(chat(1, text(1, 600))).report.exact_tokens > 0)
     assert found == [False, False, True]
+    with CacheControl(str(tmp_path), llm.tokenizer) as control:
+        for held in (True, False):
+            outcomes = [control.lookup(chat(1, text(1, 600)), weight_bits=bits) for bits in (None, 8)]
+            assert [each.tiers["disk"].prefix_tokens > 500 for each in outcomes] == [held, held]
+            control.evict(chat(1, text(1, 600)))
 
 
 def test_int8_without_the_fused_pass_says_so_and_other_widths_are_refused(make_llm):

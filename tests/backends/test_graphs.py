@@ -6,11 +6,13 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kvcomm.backends.hf import graphs
+from kvcomm.backends.hf.forward import Forward
 from kvcomm.engine.cost import PassCost
 from kvcomm.engine.drafts import Draft, Drafter
 from kvcomm.engine.scheduler import Scheduler
 from kvcomm.policies import CacheBlend, Learned
 from kvcomm.reuse.workspace import PrefillWorkspace
+from kvcomm.transfer import LookupBuffer
 from tests.families import build
 from tests.support import chat, error, stock_tokens, text, tiny_model, train, wide_model
 
@@ -22,7 +24,7 @@ COMPILED = {"config": {"compile": True}}
 def traced(make_llm, monkeypatch):
     """Makes a chat whose short passes are traces. Its `captures` and `replays` count them."""
 
-    def make(model, drafts=True, memory="64MB", **options):
+    def make(model, drafts=True, memory="64MB", config=(), **options):
         captures, replays = [], []
 
         def capture(run):
@@ -30,7 +32,7 @@ def traced(make_llm, monkeypatch):
             return lambda: (replays.append(graph), graph())[1]
 
         monkeypatch.setattr(graphs, "capture_for", lambda device: capture)
-        llm = make_llm(model, config={"compile": True, "drafts": drafts, "memory": memory}, **options)
+        llm = make_llm(model, config={"compile": True, "drafts": drafts, "memory": memory, **dict(config)}, **options)
         llm.captures, llm.replays = captures, replays
         return llm
 
@@ -85,6 +87,28 @@ def test_one_calls_nans_reach_no_other_and_a_call_without_room_runs_plainly(trac
     small = traced(tiny_model(), memory="1MB", policy="dense")
     assert small.generate(messages, max_new_tokens=4).token_ids == stock_tokens(small, messages, 4)
     assert not small.replays
+
+
+def test_nans_that_an_ended_call_has_left_spoil_only_one_replay(traced, monkeypatch):
+    llm, messages, plain = traced(tiny_model(), policy="dense", drafts=False), chat(1, text(1)), []
+    ended = [llm._engine.cache.allocate(100)]
+    ended[0].buffer.stack.fill_(torch.nan)
+    llm._engine.cache.free(ended[0])
+    together = Forward.together
+    monkeypatch.setattr(Forward, "together", lambda *own: (ended.clear(), plain.append(1), together(*own))[2])
+    assert llm.generate(messages, max_new_tokens=8).token_ids == stock_tokens(llm, messages, 8)
+    assert (len(plain), len(llm.replays)) == (2, 8)  # the first is while that call still has its part
+
+
+def test_a_call_whose_prompt_comes_from_a_store_or_a_hand_over_has_graphs_too(traced, make_llm, tmp_path):
+    messages, shared = chat(1, text(1, 600)), {"store": str(tmp_path), "transfer": LookupBuffer()}
+    with make_llm(tiny_model(), config=shared, policy="prefix") as sender:
+        sender.hand_over(messages, "id")
+    for handover in (None, "id"):
+        llm = traced(tiny_model(), policy="prefix", drafts=False, config=shared)
+        reply = llm.generate(messages, max_new_tokens=8, handover=handover)
+        assert (reply.token_ids, len(llm.replays)) == (stock_tokens(llm, messages, 8), 8)
+        assert (reply.report.exact_tokens > 500) == (handover is None)
 
 
 def test_a_reply_that_outgrows_its_part_of_the_buffer_goes_on_in_another(traced, monkeypatch):

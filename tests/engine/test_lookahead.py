@@ -74,7 +74,7 @@ def test_a_wrong_declaration_changes_nothing_and_a_bad_one_is_named(llm):
     for wrong in (chat(2, "bam"), chat(2, "bam " * 100_000)):
         reply = llm.generate(messages, max_new_tokens=8, next_messages=lambda _, wrong=wrong: wrong)
         assert reply.token_ids == stock_tokens(llm, messages, 8)
-    for bad in (messages, lambda reply: reply):
+    for bad in (messages, lambda reply: reply, int):
         with pytest.raises(InvalidRequest, match="next_messages"):
             llm.generate(messages, next_messages=bad)
 

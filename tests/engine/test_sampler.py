@@ -5,10 +5,11 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from kvcomm import ModelError
 from kvcomm.backends.base import GenerationDefaults
 from kvcomm.engine import core, sampler
 from kvcomm.engine.sampler import Draw, Sampler, SamplingParams, choose
-from tests.support import chat, text
+from tests.support import chat, stock_tokens, text
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 SETTINGS = [
@@ -70,8 +71,15 @@ def test_logits_that_are_no_numbers_fail_only_their_own_call():
     seen = np.array(PROMPT)
     choose([Draw(good, torch.eye(5)[3:4], seen, []), Draw(bad, torch.full((1, 5), torch.nan), seen, [])])
     assert good(None, seen) == 3
-    with pytest.raises(FloatingPointError, match="aren't numbers"):
+    with pytest.raises(ModelError, match="aren't numbers"):
         bad(None, seen)
+
+
+def test_a_call_whose_choice_fails_takes_no_other_with_it(llm):
+    with llm.stream(chat(1, text(1)), max_new_tokens=200) as stream:
+        with pytest.raises(OverflowError):
+            llm.generate(chat(2, "bam"), temperature=10**400)
+        assert stream.result.token_ids == stock_tokens(llm, chat(1, text(1)), 200)
 
 
 def test_the_engine_chooses_once_for_each_pass(llm, monkeypatch):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from kvcomm import ConfigError, InvalidRequest, KVCommConfig
+from kvcomm import ConfigError, InvalidRequest
 from kvcomm.locations import read_locations
 from kvcomm_agents.commands import options
 from kvcomm_agents.commands.helping import Sectioned
@@ -36,6 +36,7 @@ Ids = Annotated[str | None, Option(help="Token ids, as in 1,2,3, or @FILE.", ric
 Model = Annotated[str | None, Option(help="A name or an id, as `stats` lists them. Default: the store's one model.")]
 Salt = Annotated[str | None, Option(help="That of the calls that stored it.")]
 WorldSize = Annotated[int, Option(help="The number of tensor-parallel ranks.")]
+WeightBits = Annotated[int | None, Option(min=8, max=8, help="That of the engine that stored it.")]
 Tier = Annotated[str | None, Option(help="Only this tier: disk, redis, disk2 and so on.")]
 
 
@@ -51,17 +52,20 @@ def _by_content(name: str, about: str, extra: dict[str, Any]) -> None:
         model: Model = None,
         salt: Salt = None,
         world_size: WorldSize = 1,
+        weight_bits: WeightBits = None,
         as_json: options.Json = False,
         **own: Any,
     ) -> None:
         content = _content(text, file, messages, ids)
         if own.pop("compute", False):
             _check_folders(store)
-            model = _compute(store, content, model, salt, own["dtype"])
+            model = _compute(store, content, model, salt, own["dtype"], weight_bits)
         own.pop("dtype", None)
         with _opened(store) as opened:
             action: Callable[..., Outcome] = getattr(_control(opened), name)
-            _show(action(content, model=model, salt=salt, world_size=world_size, **own), as_json)
+            _show(
+                action(content, model=model, salt=salt, world_size=world_size, weight_bits=weight_bits, **own), as_json
+            )
 
     app.command(name, cls=Sectioned, help=about)(options.with_flags(command, extra))
 
@@ -192,11 +196,13 @@ def _read(path: Path) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _compute(store: list[str], content: Any, model: str | None, salt: str | None, dtype: str | None) -> str | None:
+def _compute(
+    store: list[str], content: Any, model: str | None, salt: str | None, dtype: str | None, bits: int | None
+) -> str | None:
     """Text is preloaded as a document, and messages are prefilled. Returns the model's id."""
     if model is None or not (isinstance(content, str) or (content and isinstance(content[0], dict))):
         raise InvalidRequest("--compute needs --model, and text or messages")
-    with options.open_chat(model, None, dtype, None, False, config=KVCommConfig(store=store)) as llm:
+    with options.open_chat(model, None, dtype, None, False, config={"store": store, "weight_bits": bits}) as llm:
         llm.preload(content, salt) if isinstance(content, str) else llm.prefill(content, salt=salt, policy="prefix")
         from kvcomm.chat import inputs_of
 

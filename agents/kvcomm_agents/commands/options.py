@@ -34,7 +34,12 @@ State = Annotated[Path | None, Option(help="A file of learned state: loaded if i
 Compile = Annotated[bool, Option("--compile", help="Replay short passes as CUDA graphs. It has no effect on a CPU.")]
 WeightBits = Annotated[
     int | None,
-    Option(help="8: round the weights to int8, on a CPU. It is faster, and not exact.", rich_help_panel=_MODEL),
+    Option(
+        min=8,
+        max=8,
+        help="8: round the weights to int8, on a CPU. It is faster, and not exact.",
+        rich_help_panel=_MODEL,
+    ),
 ]
 ServedName = Annotated[str | None, Option(help="That server's name for the model. Default: --model.")]
 ServerKey = Annotated[str | None, Option(help="For that server.")]

@@ -106,8 +106,10 @@ class Graphs:
         fixed, replay = passes[size]
         fixed.copy_(inputs)
         logits = replay() if keep == 1 else replay()[send(torch.tensor(wanted), self._device)]
-        # One sequence's NaN reaches all others through the mask. A plain pass writes their rows again.
-        return None if logits.isnan().any() else list(logits.split([item.logits for item in items]))
+        if logits.isnan().any():  # one sequence's reach all others through the mask; a plain pass writes the rows again
+            leases[0].clear_gaps()
+            return None
+        return list(logits.split([item.logits for item in items]))
 
     def _captured(self, run: Replay) -> Replay | None:
         try:

@@ -18,6 +18,7 @@ from kvcomm.backends.hf.probe import probe
 from kvcomm.backends.hf.views import long_view, view
 from kvcomm.backends.hf.weights import is_offloaded
 from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.scope import INT8
 
 _PACKED_SHARE = 4  # the linear kernels gain less from a copy than the fused pass, so theirs may take only this part
 
@@ -112,7 +113,7 @@ class Variants:
             self.unfused_because = str(reason)
             if self._int8:
                 warnings.warn(f"weight_bits has no effect without the fused pass: {reason}", stacklevel=1)
-        tag = f"int8 {tag}".rstrip() if fused and self._int8 else tag  # its KV is another model's
+        tag = f"{INT8} {tag}".rstrip() if fused and self._int8 else tag  # its KV is another model's
         packed_bytes = 0 if fused else spare_bytes // _PACKED_SHARE
         forward = Forward(with_host_linears(model, packed_bytes), found.layout, found.ragged)
         forward.fused = fused
