@@ -45,7 +45,7 @@ typedef struct {
 } Batch;
 
 enum {
-    KEY_BLOCK = 48,     /* keys whose scores are in the cache at once */
+    KEY_BLOCK = 60,     /* keys whose scores are in the cache at once */
     KEY_SPLIT = 768,    /* keys in one task, for an item of few rows */
     FEW_ROWS = 16,      /* up to which an item's keys are split among the threads */
     FEW_QUERIES = LANES / 2, /* of one KV head, up to which they would leave too many lanes empty */
