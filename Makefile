@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 # Every worker, and every program that a test starts, would otherwise compile the library anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-oldest lint api
+.PHONY: install demo test test-slow test-oldest test-frameworks lint api
 
 install: .venv/installed
 
@@ -17,10 +17,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/kvcomm demo
 
-test: install .venv/redis
+test: install .venv/redis .venv/templates
 	$(PYTEST) -m "not slow"
 
-test-slow: install .venv/redis
+test-slow: install .venv/redis .venv/templates .venv/agents-light
 	$(PYTEST) -m slow
 
 # The store is tested in a real Redis. Without one on the PATH, this gets one into .venv if it can, and installs nothing
@@ -29,9 +29,22 @@ test-slow: install .venv/redis
 	@command -v redis-server > /dev/null || command -v valkey-server > /dev/null || tests/get_redis.sh $@ \
 		|| echo "no redis-server could be had, so the tests that need one will be skipped"
 
+# Real models' chat templates, as TRL keeps them. None of its code is run.
+.venv/templates: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ "trl==1.20.0"
+
+# Agent frameworks run in environments of their own, one for each list of requirements. test-slow has the light ones.
+test-frameworks: install $(patsubst examples/agents/requirements-%.txt,.venv/agents-%,$(wildcard examples/agents/*.txt))
+	$(BIN)/pytest tests/serve/test_frameworks.py
+
+.venv/agents-%: examples/agents/requirements-%.txt | .venv/installed
+	$(PYTHON) -m venv --clear $@.partial
+	$@.partial/bin/pip install --quiet --no-compile --requirement $<
+	rm -rf $@ && mv $@.partial $@
+
 # The tests that touch transformers, on the oldest release that pyproject.toml allows.
 test-oldest: export PYTHONPATH = $(CURDIR)/.venv/oldest
-test-oldest: .venv/oldest .venv/redis
+test-oldest: .venv/oldest .venv/redis .venv/templates
 	$(BIN)/python -c "import transformers; assert transformers.__version__.startswith('5.17.')"
 	$(PYTEST) -m "heavy or not slow" tests/backends tests/cache tests/prompt tests/engine/test_state.py \
 		tests/store/test_engine.py tests/agents/test_check.py

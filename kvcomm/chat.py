@@ -20,6 +20,7 @@ from kvcomm.backends.hf.tools import tool_schemas
 from kvcomm.cache.transaction import Request
 from kvcomm.closing import Closing
 from kvcomm.config import KVCommConfig
+from kvcomm.engine.constraint import Grammars
 from kvcomm.engine.control import EngineControl
 from kvcomm.engine.handover import HandOver, landing_buffer
 from kvcomm.engine.inputs import InputProcessor, check_strings
@@ -33,6 +34,8 @@ from kvcomm.outputs import Prefill, Reply, Report
 from kvcomm.policies.registry import DEFAULT, PolicySpec, resolve_policy
 from kvcomm.prompt.codec import ChatCodec
 from kvcomm.prompt.messages import Messages
+from kvcomm.prompt.rendering import CONTINUE
+from kvcomm.prompt.shape import ReplyShape
 from kvcomm.shared_engine import KVCOMMEngine, attach, detach, sharing
 from kvcomm.store import CacheControl
 
@@ -50,6 +53,7 @@ class CallOptions(TypedDict, total=False):
     adapter: AdapterChoice | None
     tools: Sequence[Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool
 
 
 class GenerateOptions(CallOptions, total=False):
@@ -58,6 +62,8 @@ class GenerateOptions(CallOptions, total=False):
     top_p: float | None
     seed: int | None
     stop: str | Sequence[str] | None
+    response_format: Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | None
     handover: str | None
     next_messages: Callable[[str], Messages] | None
 
@@ -74,8 +80,9 @@ class LLMChat(Closing):
         policy: a name, or an object from `kvcomm.policies`
         salt: calls share nothing with those under another salt
         adapter: a PEFT adapter's name, several, or "__base__" for none; without it, those that are active at the call
-        tools: passed to the chat template
+        tools: JSON schemas or functions, which the reply may call
         chat_template_kwargs: the template's own variables, such as {"enable_thinking": False}
+        continue_final_message: the last message is the assistant's, and the reply goes on with it
     """
 
     def __init__(
@@ -111,7 +118,9 @@ class LLMChat(Closing):
             self.tokenizer, codec = tokenizer, ChatCodec(tokenizer, context_length(model.config))
             self.engine = attach(self, model, settings)
         self._engine, self.model = sharing(self.engine).engine, sharing(self.engine).model
-        self._inputs = _inputs[self] = InputProcessor(self._engine, codec, self.tokenizer.eos_token_id)
+        self._inputs = _inputs[self] = InputProcessor(
+            self._engine, codec, self.tokenizer.eos_token_id, Grammars(codec.backend)
+        )
         try:
             self.policy = self._inputs.policy(
                 chosen or ("prefix" if self._engine.backend.capabilities.obstacle else DEFAULT)
@@ -139,6 +148,7 @@ class LLMChat(Closing):
             top_p: sample from the likeliest tokens that together have this probability
             seed: makes sampling repeatable
             stop: a string, or several, before which the reply ends
+            response_format, tool_choice: as in OpenAI's API; a grammar holds the reply to them
             handover: the id under which another engine hands over this prompt's prefill
             next_messages: a function from this reply's text to the next call's messages, which are then computed ahead
         """
@@ -167,12 +177,18 @@ class LLMChat(Closing):
 
         The keywords for decoding are accepted, so that one can stand in for the other, and have no effect.
         """
-        _, handover, _, call_options = _split(options)
+        _, shape, handover, _, call_options = _split(options)
         task = Replay(reply, self._inputs.codec.encode_text(reply))
         # Tokenising the reply stands in for decoding, which comes after the first token.
         params = self._params(perf_counter(), messages, call_options)
         self._inputs.codec.check_fits(len(params.prompt.tokens) + len(task.reply), "the prompt and the reply are")
-        return self._run(self._received(params, task, handover), task)
+        said = self._run(self._received(params, task, handover), task)
+        text, parser = self._inputs.readers((), params.prompt, shape)
+        parser.push(
+            [*(each for token in self._inputs.codec.encode_rendered(reply) for each in text.push(token)), *text.flush()]
+        )
+        parser.finish(cut=False)
+        return replace(said, **parser.fields())
 
     def prefill(self, messages: Messages, **options: Unpack[CallOptions]) -> Prefill:
         """A call without decoding. Returns the prompt's ids, its cache and the next token's logits."""
@@ -229,14 +245,17 @@ class LLMChat(Closing):
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         self._check_open()
         given = {**options, "tools": tool_schemas(options.get("tools")), "next_messages": next_messages}
-        policy = given.pop("policy", None)
+        policy, variables = given.pop("policy", None), given.get("chat_template_kwargs") or {}
+        if given.pop(CONTINUE, False) and isinstance(variables, Mapping):
+            given["chat_template_kwargs"] = {**variables, CONTINUE: True}
         return self._inputs.params(started, messages, self.policy if policy is None else policy, **given)
 
     def _generation(
         self, started: float, messages: Messages, options: Mapping[str, Any]
     ) -> tuple[RequestParams, Generate]:
-        sampling, handover, next_messages, call_options = _split(options)
-        params, task = self._params(started, messages, call_options, next_messages), self._inputs.generate(sampling)
+        sampling, shape, handover, next_messages, call_options = _split(options)
+        params = self._params(started, messages, call_options, next_messages)
+        task = self._inputs.generate(sampling, params.prompt, shape)
         return self._received(params, task, handover), task
 
     def _received(self, params: RequestParams, task: Task[Any], handover: str | None) -> RequestParams:
@@ -259,11 +278,15 @@ def inputs_of(llm: LLMChat) -> InputProcessor:
     return _inputs[llm]
 
 
-def _split(options: Mapping[str, Any]) -> tuple[SamplingParams, str | None, Any, dict[str, Any]]:
-    """The keywords for decoding, checked; `handover`; `next_messages`; and the others."""
+def _split(options: Mapping[str, Any]) -> tuple[SamplingParams, ReplyShape, str | None, Any, dict[str, Any]]:
+    """The keywords for decoding and for the reply's shape, checked; `handover`; `next_messages`; and the others."""
     others = dict(options)
-    handover, next_messages = others.pop("handover", None), others.pop("next_messages", None)
-    return SamplingParams.of(**{name: others.pop(name, None) for name in _SAMPLING}), handover, next_messages, others
+    sampling = SamplingParams.of(**{name: others.pop(name, None) for name in _SAMPLING})
+    tools, choice = tool_schemas(others.get("tools")), others.pop("tool_choice", None)
+    shape, others["tools"] = ReplyShape.of(tools, choice, others.pop("response_format", None)), tools
+    if choice == "none":
+        del others["tools"]
+    return sampling, shape, others.pop("handover", None), others.pop("next_messages", None), others
 
 
 def _read_config(config: object) -> KVCommConfig | None:

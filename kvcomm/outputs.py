@@ -53,6 +53,9 @@ class Reply:
     deferred: float  # spent after the last token, on storing KV and learning anchors
     report: Report
     steps: int = 0  # the passes after the first token; with drafts, one can give several tokens
+    content: str = field(default="", repr=False)  # `text` without the reasoning and the tool calls
+    reasoning: str | None = field(default=None, repr=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as a chat template takes them
 
     def _repr_html_(self) -> str:
         return call_html(self.report.agent, self.report.policy, self.report.spans, self.ttft, self.text)

@@ -26,6 +26,7 @@ LONG_FILES = (
     "tests/test_end_to_end.py",
     "tests/test_notebooks.py",
     "tests/serve/test_ray.py",
+    "tests/serve/test_frameworks.py",
     "tests/test_install.py",
     "tests/serve/test_examples.py",
 )

@@ -23,6 +23,9 @@ from kvcomm.outputs import Prefill, Reply, Report, Span
 from kvcomm.policies import Finding, KVView, Match, Route
 from kvcomm.reuse import statefile
 from kvcomm.serve import cache_routes
+from kvcomm.serve.apis.completions import TextBody
+from kvcomm.serve.apis.messages import MessagesBody
+from kvcomm.serve.apis.responses import ResponsesBody
 from kvcomm.serve.app import create_app
 from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.settings import ClusterConfig, ServerSettings
@@ -70,6 +73,9 @@ KEYS = {
     "agent": Agent,
     "cluster": ClusterConfig,
     "completion": ChatBody,
+    "text": TextBody,
+    "response": ResponsesBody,
+    "message": MessagesBody,
     "cache": cache_routes._Content,
     "start": rows.Start,
     "result": rows.Result,

@@ -76,6 +76,13 @@ class GenerationDefaults(NamedTuple):
 
     end_tokens: frozenset[int]
     repetition_penalty: float
+    top_k: int = 0
+    min_p: float = 0
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()  # for a sequence's last token, after its others
+    not_first: tuple[int, ...] = ()  # tokens that no reply begins with
+    min_new_tokens: int = 0
+    min_length: int = 0  # with the prompt
+    no_repeat_ngram_size: int = 0
 
 
 class Snapshot(NamedTuple):

@@ -1,6 +1,6 @@
 """Choosing the next token, for all rows of a pass at once and on their device."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from kvcomm.backends.base import GenerationDefaults
 from kvcomm.cache.devices import send
+from kvcomm.engine.constraint import Constraint
 from kvcomm.errors import InvalidRequest, ModelError
 from kvcomm.prompt.tokens import Tokens
 
@@ -30,7 +32,10 @@ class SamplingParams:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    top_k: int = 0
+    top_k: int | None = None  # None is the checkpoint's, here and for the next two
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int = 0
     ignore_eos: bool = False  # no end token is ever chosen
     logprobs: int | None = None  # how many of the likeliest tokens to score beside each that is chosen
 
@@ -65,12 +70,15 @@ class Sampler:
     """One call's settings and random state. That is its own, so that other calls can't change a seeded reply."""
 
     def __init__(self, params: SamplingParams, defaults: GenerationDefaults, eos_token: int | None) -> None:
-        self.params, self.penalty = params, defaults.repetition_penalty  # stock greedy decoding applies it too
+        self.params, self._defaults = params, defaults
+        self.penalty = params.repetition_penalty or defaults.repetition_penalty  # stock greedy decoding applies it too
+        self.top_k = defaults.top_k if params.top_k is None else params.top_k
+        self.min_p = defaults.min_p if params.min_p is None else params.min_p
+        self.constraint: Constraint | None = None
         self.end_tokens = defaults.end_tokens or frozenset([] if eos_token is None else [eos_token])
         self.scores: list[Scored] = []  # if they are wanted: one for each token so far
         self.chosen: dict[int, Scored] = {}  # by `choose`, for each position; a token counts once it is taken
-        self._counts = Counter[int]()
-        self._bias = {**params.logit_bias, **dict.fromkeys(self.end_tokens if params.ignore_eos else (), -inf)}
+        self._counts = Counter[int]()  # of the reply's tokens
         self._generator: torch.Generator | None = None
         self._noise: list[Tensor] = []  # for the next tokens; what a wrong draft didn't use serves the next pass
 
@@ -80,19 +88,31 @@ class Sampler:
             choose([Draw(self, logits[None], seen, [])])
         if (scored := self.chosen.pop(len(seen))).token < 0:
             raise ModelError("the model's logits aren't numbers")
+        if self.constraint:
+            self.constraint.take(scored.token)
         self._counts[scored.token] += 1
         del self._noise[:1]
         if self.params.logprobs is not None:
             self.scores.append(scored)
         return scored.token
 
-    def bias(self, drafted: list[int]) -> dict[int, float]:
-        """What is added to each token's logit, were those tokens taken next."""
-        params, bias = self.params, dict(self._bias)
+    def bias(self, seen: Tokens, drafted: list[int]) -> dict[int, float]:
+        """What is added to each token's logit, were the `drafted` ones taken next."""
+        params, defaults, bias = self.params, self._defaults, defaultdict(float, self.params.logit_bias)
         if params.presence_penalty or params.frequency_penalty:
             for token, count in (self._counts + Counter(drafted)).items():
-                bias[token] = bias.get(token, 0) - params.presence_penalty - count * params.frequency_penalty
-        return bias
+                bias[token] -= params.presence_penalty + count * params.frequency_penalty
+        said = self._counts.total() + len(drafted)
+        short = said < max(params.min_tokens, defaults.min_new_tokens) or len(seen) + len(drafted) < defaults.min_length
+        banned = [*(self.end_tokens if params.ignore_eos or short else ()), *(() if said else defaults.not_first)]
+        if defaults.sequence_bias or defaults.no_repeat_ngram_size:
+            text = np.append(seen, drafted).astype(np.int64)
+            for (*before, token), amount in defaults.sequence_bias:
+                bias[token] += amount if text[max(0, len(text) - len(before)) :].tolist() == before else 0
+            if 0 < (size := defaults.no_repeat_ngram_size) <= len(text):
+                runs = sliding_window_view(text, size)
+                banned += runs[(runs[:, :-1] == text[len(text) - size + 1 :]).all(1), -1].tolist()
+        return bias | dict.fromkeys(banned, -inf)
 
     def noise(self, ahead: int, like: Tensor) -> Tensor:
         """The one random draw for the token that comes so many after the next, [vocabulary]."""
@@ -125,7 +145,7 @@ def choose(draws: Sequence[Draw]) -> None:
         draw.sampler.chosen.clear()
     rows = [_Row(each.sampler, each.seen, each.draft[:at]) for each in draws for at in range(len(each.logits))]
     logits = torch.cat([each.logits for each in draws])
-    scores = _penalised(_biased(logits, rows), rows)
+    scores = _constrained(_penalised(_biased(logits, rows), rows), draws)
     tokens = scores.argmax(1)
     if sampled := [at for at, row in enumerate(rows) if row.sampler.params.temperature]:
         where = _on_device(sampled, scores)
@@ -139,7 +159,7 @@ def _on_device(values: Any, like: Tensor, dtype: torch.dtype = torch.int64) -> T
 
 
 def _biased(logits: Tensor, rows: list[_Row]) -> Tensor:
-    biases = ((at, *each) for at, row in enumerate(rows) for each in row.sampler.bias(row.drafted).items())
+    biases = ((at, *each) for at, row in enumerate(rows) for each in row.sampler.bias(row.seen, row.drafted).items())
     if not (added := [each for each in biases if each[1] < logits.shape[1]]):
         return logits
     *where, amounts = zip(*added, strict=True)
@@ -156,15 +176,30 @@ def _penalised(logits: Tensor, rows: list[_Row]) -> Tensor:
     return logits.index_put(where, torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
+def _constrained(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """A grammar outranks every ban, since it may leave no other token."""
+    if not any(each.sampler.constraint for each in draws):
+        return scores
+    parts = list(scores.split([len(each.logits) for each in draws]))
+    for at, draw in enumerate(draws):
+        if constraint := draw.sampler.constraint:
+            allowed = _on_device(constraint.allowed(draw.draft, scores.shape[1]), scores, torch.bool)
+            parts[at] = parts[at].clamp(min=-1e30).where(allowed, -inf)
+    return torch.cat(parts)
+
+
 def _sampled(scores: Tensor, rows: list[_Row]) -> Tensor:
     """As `torch.multinomial` would choose, or -1 from a row that isn't numbers."""
     # In fp64 and from the maximum, so that no small temperature overflows. Other devices may have no fp64.
     scores = (scores - scores.amax(1, keepdim=True)).to(scores.device if scores.is_cuda else "cpu").double()
     size, params = scores.shape[1], [row.sampler.params for row in rows]
-    settings = [(float(each.temperature), min(each.top_k, size), float(each.top_p)) for each in params]
-    temperature, top_k, top_p = _on_device(settings, scores, scores.dtype).split(1, 1)
+    settings = [
+        (float(each.temperature), min(row.sampler.top_k, size), float(each.top_p), row.sampler.min_p)
+        for row, each in zip(rows, params, strict=True)
+    ]
+    temperature, top_k, top_p, min_p = _on_device(settings, scores, scores.dtype).split(1, 1)
     scores /= temperature
-    if most := min(max(each.top_k for each in params), size):
+    if most := min(max(row.sampler.top_k for row in rows), size):
         least = scores.topk(most).values.gather(1, (top_k.long() - 1).clamp(min=0))
         scores.masked_fill_((scores < least) & (top_k > 0), -inf)
     if any(each.top_p < 1 for each in params):
@@ -172,6 +207,8 @@ def _sampled(scores: Tensor, rows: list[_Row]) -> Tensor:
         dropped = ascending.softmax(1).cumsum(1) <= 1 - top_p
         dropped[:, -1] = False
         scores.masked_fill_(dropped.scatter(1, tokens, dropped), -inf)
+    if any(row.sampler.min_p for row in rows):
+        scores.masked_fill_(scores.exp() < min_p, -inf)
     noise = torch.stack([row.sampler.noise(len(row.drafted), scores[0]) for row in rows])
     best, tokens = (scores.softmax(1) / noise).max(1)
     return tokens.masked_fill(best.isnan(), -1)

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvcomm.engine.drafts import LONGEST_DRAFT, Draft, Drafter
 from kvcomm.engine.job import Steps
 from kvcomm.engine.sampler import Sampler
 from kvcomm.outputs import FinishReason, Prefill, Reply
 from kvcomm.prompt.codec import ChatCodec
-from kvcomm.prompt.reply import ReplyText
+from kvcomm.prompt.parser import ReplyParser
+from kvcomm.prompt.reply import Character, ReplyText, plain_text
 from kvcomm.prompt.tokens import Tokens
 from kvcomm.reuse.divergence import KL_TOKENS
 
@@ -61,9 +63,9 @@ class Generate(Task[Reply]):
     sampler: Sampler
     reply: list[int]
 
-    def __init__(self, sampler: Sampler, codec: ChatCodec) -> None:
+    def __init__(self, sampler: Sampler, codec: ChatCodec, text: ReplyText, parser: ReplyParser) -> None:
         self.sampler, self._codec, self._limit, self.reply = sampler, codec, int(sampler.params.max_new_tokens), []
-        self.text, self._steps = ReplyText(codec.backend, sampler.params.stop), 0
+        self.text, self.parser, self._steps = text, parser, 0
         self.decodes = self._limit > 1
         self.on_text: Callable[[str], None] = lambda piece: None
         self._finish_reason: FinishReason = "stop"
@@ -79,11 +81,20 @@ class Generate(Task[Reply]):
             if follow:
                 follow(self.text.text, len(self.reply), False)
             if drafter:
-                sequence.draft = drafter.propose(self.reply, min(self._limit - len(self.reply) - 1, sequence.room))
+                sequence.draft = self._propose(drafter, min(self._limit - len(self.reply) - 1, sequence.room))
             logits = yield from sequence.extend(self.reply[-1:])
             goes_on, self._steps = self._verify(sequence, logits), self._steps + 1
         if follow:
             follow(self.text.text, len(self.reply), True)
+
+    def _propose(self, drafter: Drafter, most: int) -> Draft:
+        """What a grammar forces can't be wrong, and what it forbids can't be right."""
+        constraint = self.sampler.constraint
+        if constraint and (forced := constraint.forced()[: max(0, min(most, LONGEST_DRAFT))]):
+            return Draft(forced, [1.0] * len(forced))
+        draft = drafter.propose(self.reply, most)
+        valid = constraint.valid(draft.tokens) if constraint else None
+        return Draft(draft.tokens[:valid], draft.chances[:valid])
 
     def _verify(self, sequence: "Sequence[Any]", logits: Tensor) -> bool:
         """Take each row's token in turn, as without a draft, for as long as they are the draft's."""
@@ -98,17 +109,27 @@ class Generate(Task[Reply]):
         self.reply.append(token := self.sampler(logits, sequence.tokens[: sequence.length]))
         sequence.first_token()
         if not (ended := token in self.sampler.end_tokens):
-            self.on_text(self.text.push(token))
+            self._pass_on(self.text.push(token))
         full = len(self.reply) == self._limit
         if not (ended or self.text.stopped or full or sequence.length == sequence.engine.backend.context_length):
             return True
-        self.on_text(self.text.flush())
+        last = self.text.flush(token if ended else None)
         if not (ended or self.text.stopped):
             self._finish_reason = "length" if full else "context"
+        self._pass_on(last, ended=True)
         return False
 
+    def _pass_on(self, characters: list[Character], ended: bool = False) -> None:
+        self.parser.push(characters)
+        if ended:
+            self.parser.finish(self._finish_reason != "stop", self.text.stopped)
+        self.on_text(plain_text(characters))
+
     def result(self, sequence: "Sequence[Any]", timing: Timing) -> Reply:
-        return Reply(self.text.text, self.reply, self._finish_reason, *timing, sequence.prefill.report, self._steps)
+        report = sequence.prefill.report
+        return Reply(
+            self.text.text, self.reply, self._finish_reason, *timing, report, self._steps, **self.parser.fields()
+        )
 
 
 class Replay(Task[Reply]):

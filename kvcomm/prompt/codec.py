@@ -1,8 +1,10 @@
 """From messages to the tokens that `apply_chat_template` gives, and from a reply's text to its tokens."""
 
+import json
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,8 +16,9 @@ from tokenizers import Encoding, Tokenizer
 from kvcomm.errors import ContextLengthExceeded, InvalidRequest, ModelError
 from kvcomm.prompt.messages import Messages, check_messages, default_agent
 from kvcomm.prompt.parts import find_parts
-from kvcomm.prompt.rendering import Renderer
-from kvcomm.prompt.tokens import Prompt, Tokens
+from kvcomm.prompt.rendering import CONTINUE, Renderer
+from kvcomm.prompt.reply import Vocabulary
+from kvcomm.prompt.tokens import Part, Prompt, Tokens
 
 _Offsets = list[tuple[int, int]]
 
@@ -33,8 +36,8 @@ class ChatCodec:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.backend.post_processor = None  # it adds no tokens to a chat, but may trim spaces from offsets
-        added = self.backend.get_added_tokens_decoder()
-        self._controls = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.vocabulary = Vocabulary(self.backend)
+        self._controls = self.vocabulary.controls
         self._control_text = re.compile("|".join(map(re.escape, self._controls.values())) or "(?!)")
         self._mark = uuid4().hex
         self.most_characters = context_length * max(map(len, self.backend.get_vocab()))
@@ -55,7 +58,8 @@ class ChatCodec:
         ids, offsets = self.render.lead + ids, [(0, 0)] * len(self.render.lead) + offsets
         self.check_fits(len(ids), "the prompt is")
         parts = find_parts(checked, text, offsets)
-        return Prompt(np.array(ids, dtype=np.int64), parts, agent or default_agent(checked), text, offsets)
+        said = checked[-1]["content"] if variables and variables.get(CONTINUE) else ""
+        return Prompt(np.array(ids, dtype=np.int64), parts, agent or default_agent(checked), text, offsets, said)
 
     def encode_text(self, text: str) -> Tokens:
         """Tokenise a reply."""
@@ -69,6 +73,21 @@ class ChatCodec:
         """Tokenise text as it stands, in which control-token text is control tokens."""
         ids: list[int] = _encode(self.backend, text).ids
         return ids
+
+    def encode_raw(self, prompt: str | Sequence[int], agent: str | None) -> Prompt:
+        """A prompt without the chat template, as text or as ids. In its text, control-token text is control tokens."""
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt), "prompt")
+            encoding = _encode(self.backend, prompt)
+            lead = [] if encoding.ids[:1] == self.render.first else self.render.first
+            ids, text, offsets = lead + encoding.ids, prompt, [(0, 0)] * len(lead) + encoding.offsets
+        else:
+            ids, text, offsets = list(prompt), "", []
+        self.check_fits(len(ids), "the prompt is")
+        if not (ids and 0 <= min(ids) <= max(ids) < self.backend.get_vocab_size()):
+            raise InvalidRequest("a prompt needs at least one token, and only those that the model has")
+        parts = Part(0, len(ids) - 1, "plain"), Part(len(ids) - 1, len(ids), "closing")
+        return Prompt(np.array(ids, dtype=np.int64), parts[len(ids) == 1 :], agent or "agent", text, offsets, None)
 
     def check_fits(self, tokens: int, what: str) -> None:
         if tokens > self._context_length:
@@ -89,7 +108,11 @@ class ChatCodec:
         if isinstance(value, str):
             return self._control_text.sub(lambda found: found[0][0] + self._mark + found[0][1:], str(value))
         if isinstance(value, Mapping):
-            return {self._marked(key): self._marked(item) for key, item in value.items()}
+            marked = {self._marked(key): self._marked(item) for key, item in value.items()}
+            with suppress(KeyError, TypeError, ValueError):  # a repair may decode them, and with that their escapes
+                if (decoded := json.loads(marked["arguments"])) != (safe := self._marked(decoded)):
+                    marked["arguments"] = json.dumps(safe, ensure_ascii=False)
+            return marked
         if isinstance(value, list | tuple):
             return [self._marked(item) for item in value]
         return value

@@ -34,10 +34,17 @@ def _check_message(message: object, where: str) -> dict[str, Any]:
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
             raise InvalidRequest(f"{where} has a content part that isn't text")
-        content = "".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InvalidRequest(f"{where} needs a string as its content, not {type(content).__name__}")
+    calls = message.get("tool_calls") or []
+    if not (isinstance(calls, list | tuple) and all(isinstance(_function_of(call), Mapping) for call in calls)):
+        raise InvalidRequest(f"{where} needs a list of dicts as its tool_calls")
     return {**message, "content": content}
+
+
+def _function_of(call: object) -> object:
+    return call.get("function", call) if isinstance(call, Mapping) else None
 
 
 def default_agent(messages: Messages) -> str:

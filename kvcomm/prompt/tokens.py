@@ -32,6 +32,7 @@ class Prompt:
     agent: str
     text: str = ""  # as the chat template rendered it
     offsets: Sequence[tuple[int, int]] = ()  # each token's characters in it
+    said: str | None = ""  # the start of the assistant's message, which the reply continues; None: it is no chat
 
     def text_of(self, start: int, end: int) -> str:
         """That of tokens [start, end). A character of several tokens goes with the last, so texts join to the whole."""

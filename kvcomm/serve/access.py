@@ -18,6 +18,12 @@ def salt_of(tenant: str | None, cache_salt: str | None) -> str | None:
     return cache_salt if tenant is None else f"{tenant}:{cache_salt or ''}"
 
 
+def authorization_of(request: Request) -> str | None:
+    """Anthropic's clients send their key in a header of their own."""
+    key = request.headers.get("x-api-key")
+    return request.headers.get("authorization") or (key and f"Bearer {key}")
+
+
 class Access:
     """Keys are looked up by their hashes, so the time that it takes says nothing about a key."""
 
@@ -32,7 +38,7 @@ class Access:
             if (origin := request.headers.get("origin")) and origin.partition("://")[2] != request.headers.get("host"):
                 raise Refusal("without API keys, this server takes no calls from other sites' pages", status=403)
             return None
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        scheme, _, key = (authorization_of(request) or "").partition(" ")
         if scheme.lower() != "bearer" or (tenant := tenant_of(key.strip())) not in self.tenants:
             raise Refusal("give a valid API key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
         return tenant

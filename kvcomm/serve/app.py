@@ -1,25 +1,34 @@
 """The server's routes."""
 
+import asyncio
 import time
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import JSONResponse
 
 from kvcomm.chat import LLMChat
-from kvcomm.serve.access import Access
+from kvcomm.serve.access import Access, authorization_of
+from kvcomm.serve.apis.chat import ChatAnswer
+from kvcomm.serve.apis.completions import TextAnswer, TextBody
+from kvcomm.serve.apis.history import History
+from kvcomm.serve.apis.messages import MessagesAnswer, MessagesBody
+from kvcomm.serve.apis.responses import ResponsesAnswer, ResponsesBody, items_of
 from kvcomm.serve.body import read_json
 from kvcomm.serve.cache_routes import cache_routes
 from kvcomm.serve.completion import Completion
-from kvcomm.serve.errors import Refusal, refuse_in_openai_shape
+from kvcomm.serve.errors import Refusal, handle_errors
 from kvcomm.serve.metrics import CountResponses, Metrics
 from kvcomm.serve.roles import HANDOVER_HEADER, Prefillers, Prefilling
-from kvcomm.serve.schema import ChatBody
+from kvcomm.serve.schema import CallBody, ChatBody, Translated
 from kvcomm.serve.service import Caller, Service
 from kvcomm.serve.settings import ANY_MODEL, ServerSettings
 
 _LONGEST_NAME = 256
+_Body = TypeVar("_Body", bound=CallBody | Translated)
 
 
 def create_app(llm: LLMChat, settings: ServerSettings) -> FastAPI:
@@ -27,29 +36,67 @@ def create_app(llm: LLMChat, settings: ServerSettings) -> FastAPI:
     metrics, created = Metrics(service), int(time.time())
     app.add_middleware(CountResponses, metrics)
     app.include_router(cache_routes(llm, access, settings.names))
-    refuse_in_openai_shape(app)
+    handle_errors(app)
     prefillers = Prefillers(service, metrics) if settings.prefill_urls else None
+    complete, history = partial(Completion, service, metrics, prefillers), History()
+    own_name, backend = settings.names[0], service.codec.backend
 
     def described(name: str) -> dict[str, Any]:
         length = service.engine.backend.context_length
         return {"id": name, "object": "model", "created": created, "owned_by": "kvcomm", "max_model_len": length}
 
-    async def checked(request: Request) -> tuple[ChatBody, Caller]:
+    async def checked(request: Request, kind: type[_Body]) -> tuple[_Body, Caller]:
         tenant = access.tenant(request)
-        body = ChatBody.model_validate(await read_json(request))
+        body = cast(_Body, kind.model_validate(await read_json(request)))
         service.check_model(body.model)
         agent, name = (_header(request, f"X-KVComm-{each}") for each in ("Agent", "Request"))
-        return body, Caller(tenant, agent, name, perf_counter(), request.headers.get("authorization"))
+        return body, Caller(tenant, agent, name, perf_counter(), authorization_of(request))
 
     @app.post("/v1/chat/completions")
-    async def complete(request: Request) -> Response:
-        return Completion(service, metrics, prefillers, *await checked(request))
+    async def chat(request: Request) -> Response:
+        body, caller = await checked(request, ChatBody)
+        return complete(body, caller, ChatAnswer(own_name, body, backend))
+
+    @app.post("/v1/completions")
+    async def text(request: Request) -> Response:
+        body, caller = await checked(request, TextBody)
+        return complete(body, caller, TextAnswer(own_name, body, backend))
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        body, caller = await checked(request, ResponsesBody)
+        earlier = history.get(caller.tenant, body.previous_response_id) if body.previous_response_id else {}
+        items = [*earlier.get("input", ()), *earlier.get("output", ()), *items_of(body.input)]
+        keep = partial(history.keep, caller.tenant, items) if body.store else lambda _: None
+        return complete(body.as_chat(items), caller, ResponsesAnswer(own_name, body, backend, keep))
+
+    @app.get("/v1/responses/{name}")
+    async def kept_response(name: str, request: Request) -> Response:
+        return JSONResponse(history.get(access.tenant(request), name))
+
+    @app.delete("/v1/responses/{name}")
+    async def delete_response(name: str, request: Request) -> dict[str, Any]:
+        history.remove(access.tenant(request), name)
+        return {"id": name, "object": "response", "deleted": True}
+
+    @app.post("/v1/messages")
+    async def messages(request: Request) -> Response:
+        body, caller = await checked(request, MessagesBody)
+        return complete(body.as_chat(), caller, MessagesAnswer(own_name))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> dict[str, int]:
+        body, caller = await checked(request, MessagesBody)
+        with service.placed(1):
+            params = await asyncio.to_thread(service.params, body.as_chat(), caller, None)
+        return {"input_tokens": len(params.prompt.tokens)}
 
     if settings.prefills:
 
         @app.post("/v1/prefill")
         async def prefill(request: Request) -> Response:
-            return Prefilling(service, metrics, *await checked(request), _header(request, HANDOVER_HEADER) or "")
+            body, caller = await checked(request, ChatBody)
+            return Prefilling(service, metrics, body, caller, _header(request, HANDOVER_HEADER) or "")
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """A response whose work ends when its client leaves."""
 
 import asyncio
-import json
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -40,19 +38,15 @@ class Attended(Response, ABC):
         except Exception as error:
             refusal = Refusal.of(error)
         if refusal and self._begun:
-            await send({"type": "http.response.body", "body": event(refusal.body())})
+            await send({"type": "http.response.body", "body": refusal.last_event(scope["path"])})
         elif refusal:
-            await refusal.response()(scope, receive, send)
+            await refusal.response(scope["path"])(scope, receive, send)
 
     @abstractmethod
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     def _abandoned(self) -> None:
         pass
-
-
-def event(data: dict[str, Any]) -> bytes:
-    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
 
 
 async def _left(receive: Receive) -> None:

@@ -1,70 +1,94 @@
-"""A reply as the API's choice: in deltas while it is decoded, or whole."""
+"""One of a request's replies, and what every API makes of them."""
 
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
-from uuid import uuid4
 
-from tokenizers import Tokenizer
-
+from kvcomm.engine.params import RequestParams
+from kvcomm.engine.sampler import Scored
 from kvcomm.engine.tasks import Generate
 from kvcomm.outputs import Reply
-from kvcomm.serve.logprobs import describe
-from kvcomm.serve.tool_calls import ToolReader
+from kvcomm.prompt.parser import Part, Text, ToolCall
+from kvcomm.serve.events import event
 
 Json = dict[str, Any]
 
 
+@dataclass(eq=False)
 class Choice:
-    """A whole choice is the sum of its deltas, so the two can't disagree."""
+    index: int
+    params: RequestParams
+    task: Generate
+    first: bool  # for its prompt
+    reply: Reply = field(init=False)  # once it has ended
+    _read: int = 0  # parts
+    _scored: int = 0  # tokens
 
-    def __init__(
-        self,
-        index: int,
-        task: Generate,
-        backend: Tokenizer,
-        logprobs: bool,
-        tools: ToolReader | None,
-        most_tools: int | None,
-    ) -> None:
-        self.index, self.task, self._backend = index, task, backend
-        self._logprobs, self._tools, self._most_tools = logprobs, tools, most_tools
-        self._begun, self._scored, self._text_tokens = False, 0, 0
+    def new_parts(self) -> list[Part]:
+        """The engine's thread only ever appends to them."""
+        parts = self.task.parser.parts[self._read :]
+        self._read += len(parts)
+        return parts
 
-    def deltas(self, piece: str, tokens: int) -> list[Json]:
-        """For a piece of text that came when `tokens` had been chosen. The first token always makes one."""
-        self._text_tokens = tokens if piece else self._text_tokens
-        text = self._tools.push(piece) if self._tools else piece
-        return [self._delta({"content": text}, tokens if text else 0)] if text or not self._begun else []
+    def scores(self, part: Text) -> list[Scored]:
+        """Of the tokens that wrote it, but for those that came with an earlier part."""
+        scores, tokens = self.task.sampler.scores, [token for token in part.tokens if token >= self._scored]
+        self._scored = max(self._scored, part.tokens[-1] + 1)
+        return [scores[token] for token in tokens] if scores else []
 
-    def last_deltas(self, reply: Reply) -> list[Json]:
-        text, calls = self._tools.finish() if self._tools else ("", [])
-        deltas = [self._delta({"content": text}, self._text_tokens)] if text or not self._begun else []
-        for index, call in enumerate(calls[: self._most_tools]):
-            # Nine letters and digits, because some templates take no other id back.
-            described = {"index": index, "id": uuid4().hex[:9], "type": "function", "function": call._asdict()}
-            deltas.append(self._delta({"tool_calls": [described]}, 0))
-        reason = "length" if reply.finish_reason != "stop" else "tool_calls" if calls else "stop"
-        return [*deltas, {**self._delta({}, 0), "finish_reason": reason}]
+    @property
+    def was_cut(self) -> bool:
+        return self.reply.finish_reason != "stop"
 
-    def whole(self, pieces: list[tuple[str, int]], reply: Reply) -> Json:
-        deltas = [*(delta for piece in pieces for delta in self.deltas(*piece)), *self.last_deltas(reply)]
-        text = "".join(each["delta"].get("content", "") for each in deltas)
-        calls = [call for each in deltas for call in each["delta"].get("tool_calls", ())]
-        message: Json = {"role": "assistant", "content": text or None if calls else text, "refusal": None}
-        if calls:
-            message["tool_calls"] = [{name: call[name] for name in ("id", "type", "function")} for call in calls]
-        scores = [entry for each in deltas if each["logprobs"] for entry in each["logprobs"]["content"]]
-        logprobs = {"content": scores, "refusal": None} if self._logprobs else None
-        return {
-            "index": self.index,
-            "message": message,
-            "logprobs": logprobs,
-            "finish_reason": deltas[-1]["finish_reason"],
-        }
 
-    def _delta(self, delta: Json, tokens: int) -> Json:
-        """With the log probabilities that haven't been sent, of the first `tokens`."""
-        if not self._begun:
-            self._begun, delta = True, {"role": "assistant", **delta}
-        scores, self._scored = self.task.sampler.scores[self._scored : tokens], max(self._scored, tokens)
-        logprobs = {"content": [describe(self._backend, each) for each in scores], "refusal": None} if scores else None
-        return {"index": self.index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+class Answer(ABC):
+    """One API's form of the replies. The whole is made of the same steps as the stream, so the two can't disagree."""
+
+    last_event = b""
+
+    def __init__(self, model: str) -> None:
+        self.model, self.created = model, int(time.time())
+        self.choices: Sequence[Choice] = ()
+
+    def begin(self, choice: Choice) -> Iterable[Json]:
+        """The events for a choice's first token."""
+        return ()
+
+    @abstractmethod
+    def add(self, choice: Choice, part: Part) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def end(self, choice: Choice, last: bool) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def frame(self, data: Json) -> bytes:
+        return event(data)
+
+    def counts(self) -> dict[str, int]:
+        """Each prompt counts once."""
+        reports = [each.reply.report for each in self.choices if each.first]
+        names = ("exact_tokens", "reused_tokens", "computed_tokens")
+        return {name: sum(getattr(report, name) for report in reports) for name in names}
+
+    def tokens(self) -> tuple[int, int, int]:
+        """Those of the prompts, how many of them were cached, and those of the replies."""
+        prompt, generated = sum(self.counts().values()), sum(len(each.reply.token_ids) for each in self.choices)
+        return prompt, prompt - self.counts()["computed_tokens"], generated
+
+    def reasoning_tokens(self) -> int:
+        parts = ((each.index, part) for each in self.choices for part in each.task.parser.parts)
+        thought = ((at, part) for at, part in parts if isinstance(part, Text) and part.kind == "reasoning")
+        return len({(at, token) for at, part in thought for token in part.tokens})
+
+    def report(self) -> Json:
+        reply = self.choices[0].reply
+        return {"agent": reply.report.agent, "policy": reply.report.policy, "ttft": reply.ttft, **self.counts()}
+
+
+def arguments_of(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)

@@ -1,23 +1,21 @@
-"""One chat completion, from its place in the queue to its last byte."""
+"""One request for replies, in any API, from its place in the queue to its last byte."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from uuid import uuid4
 
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from kvcomm.engine.params import Received, RequestParams
+from kvcomm.engine.params import Received
 from kvcomm.outputs import Reply
-from kvcomm.serve.attended import Attended, event
-from kvcomm.serve.choices import Choice, Json
+from kvcomm.serve.attended import Attended
+from kvcomm.serve.choices import Answer, Choice, Json
 from kvcomm.serve.metrics import Metrics
 from kvcomm.serve.roles import Prefillers
-from kvcomm.serve.schema import ChatBody
+from kvcomm.serve.schema import CallBody, ChatBody
 from kvcomm.serve.service import Caller, Service
 
 _STREAM_HEADERS = [
@@ -26,119 +24,92 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
-_Piece = tuple[str, int]  # some text, and how many tokens had been chosen
-_Events = asyncio.Queue[tuple[int, _Piece | None]]  # by a choice's index; None says that its call has ended
+_News = asyncio.Queue[tuple[Choice, bool]]  # a choice has more to say, and whether its call has ended
 
 
 class Completion(Attended):
     """A stream's status waits for the first token, so that an error before that is an HTTP error."""
 
     def __init__(
-        self, service: Service, metrics: Metrics, prefillers: Prefillers | None, body: ChatBody, caller: Caller
+        self,
+        service: Service,
+        metrics: Metrics,
+        prefillers: Prefillers | None,
+        body: CallBody,
+        caller: Caller,
+        answer: Answer,
     ) -> None:
         super().__init__()
-        self._prefillers = prefillers
+        self._prefillers, self._form = prefillers, answer
         self._service, self._metrics, self._body, self._caller = service, metrics, body, caller
-        self._head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": service.settings.names[0]}
-        self._events: _Events = asyncio.Queue()
-        self._pieces: dict[int, list[_Piece]] = {}
+        self._news: _News = asyncio.Queue()
         self._futures: list[Future[Reply]] = []
-        self._replies: dict[int, Reply] = {}
 
     def _abandoned(self) -> None:
         self._metrics.cancelled.inc()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._service.admitted(self._body, self._caller) as request:
-            params, choices = await asyncio.to_thread(self._service.prepare, self._body, self._caller, request)
-            received = None
-            if self._prefillers:
-                received = await self._prefillers.receive(params, choices[0].task, self._body, self._caller)
-            with self._queued(params, received, choices):
-                async for chunk in self._chunks(choices):
-                    if not self._begun:
+        body, form, received, last = self._body, self._form, None, b""
+        with self._service.admitted(body, self._caller) as request:
+            first, *_ = form.choices = await asyncio.to_thread(self._service.prepare, body, self._caller, request)
+            if self._prefillers and isinstance(body, ChatBody):
+                received = await self._prefillers.receive(first.params, first.task, body, self._caller)
+            with self._queued(received):
+                async for data, is_last in self._frames():
+                    if data and not self._begun:
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    await send({"type": "http.response.body", "body": event(chunk), "more_body": True})
+                    if is_last:
+                        last = data
+                    elif data:
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
         # The request has committed by now, so the client's next call finds its KV.
-        if self._body.stream:
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        if body.stream:
+            await send({"type": "http.response.body", "body": last + form.last_event})
         else:
-            await JSONResponse(self._whole(choices))(scope, receive, send)
+            await JSONResponse(form.whole())(scope, receive, send)
 
     @contextmanager
-    def _queued(self, params: RequestParams, received: Received | None, choices: list[Choice]) -> Iterator[None]:
+    def _queued(self, received: Received | None) -> Iterator[None]:
         """The later choices find the exact part of the first one's prompt in their request."""
         try:
-            for choice in choices:
-                pieces = self._pieces.setdefault(choice.index, [])
-                deliver = _connect(choice, self._events, None if self._body.stream else pieces)
-                own = replace(params, received=None if choice.index else received)
+            for choice in self._form.choices:
+                ended = _connect(choice, self._news, self._body.stream)
+                own = replace(choice.params, received=None if choice.index else received)
                 self._futures.append(self._service.engine.add_request(own, choice.task))
-                self._futures[-1].add_done_callback(deliver)
+                self._futures[-1].add_done_callback(ended)
             yield
         finally:
             for future in self._futures:
                 future.cancel()
 
-    async def _chunks(self, choices: list[Choice]) -> AsyncIterator[Json]:
-        """Wait for every reply. It yields nothing unless the client asked for a stream."""
-        wants_usage = self._body.stream_options.include_usage
-        head = {**self._head, "object": "chat.completion.chunk", **({"usage": None} if wants_usage else {})}
-        while len(self._replies) < self._body.n:
-            index, piece = await self._events.get()
-            choice = choices[index]
-            if piece is None:
-                self._replies[choice.index] = reply = self._futures[index].result()
-                self._metrics.count(reply)
-            if self._body.stream:
-                deltas = choice.last_deltas(reply) if piece is None else choice.deltas(*piece)
-                for delta in deltas:
-                    last = len(self._replies) == self._body.n and delta is deltas[-1] and not wants_usage
-                    yield {**head, "choices": [delta], **({"kvcomm": self._report()} if last else {})}
-        if self._body.stream and wants_usage:
-            yield {**head, "choices": [], "usage": self._usage(), "kvcomm": self._report()}
+    async def _frames(self) -> AsyncIterator[tuple[bytes, bool]]:
+        """Wait for every reply. Yields the bytes of a stream, if one was asked for, and whether they are its last."""
+        form, begun, left = self._form, set[Choice](), len(self._futures)
+        while left:
+            choice, ended = await self._news.get()
+            if ended:
+                choice.reply, left = self._futures[choice.index].result(), left - 1
+                self._metrics.count(choice.reply)
+            data = b"" if choice in begun else self._framed(form.begin(choice))
+            data += b"".join(self._framed(form.add(choice, part)) for part in choice.new_parts())
+            begun.add(choice)
+            yield data + (self._framed(form.end(choice, not left)) if ended else b""), not left
 
-    def _whole(self, choices: list[Choice]) -> Json:
-        whole = [choice.whole(self._pieces[choice.index], self._replies[choice.index]) for choice in choices]
-        return {
-            **self._head,
-            "object": "chat.completion",
-            "choices": whole,
-            "usage": self._usage(),
-            "kvcomm": self._report(),
-        }
-
-    def _usage(self) -> Json:
-        report, completion = self._replies[0].report, sum(len(reply.token_ids) for reply in self._replies.values())
-        return {
-            "prompt_tokens": report.prompt_tokens,
-            "completion_tokens": completion,
-            "total_tokens": report.prompt_tokens + completion,
-            "prompt_tokens_details": {"cached_tokens": report.exact_tokens + report.reused_tokens, **self._counts()},
-        }
-
-    def _report(self) -> Json:
-        reply = self._replies[0]
-        return {"agent": reply.report.agent, "policy": reply.report.policy, "ttft": reply.ttft, **self._counts()}
-
-    def _counts(self) -> dict[str, int]:
-        return {
-            name: getattr(self._replies[0].report, name)
-            for name in ("exact_tokens", "reused_tokens", "computed_tokens")
-        }
+    def _framed(self, events: Iterable[Json]) -> bytes:
+        return b"".join(self._form.frame(each) for each in events if self._body.stream)
 
 
-def _connect(choice: Choice, events: _Events, kept: list[_Piece] | None) -> Callable[[object], None]:
-    """Send a choice's text to `events`. Returns the callback for the end of its call.
+def _connect(choice: Choice, news: _News, streams: bool) -> Callable[[object], None]:
+    """Returns the callback for the end of a choice's call.
 
-    Pieces that are `kept` don't wake the event loop, which would take a core from decoding.
+    Only a stream wakes the event loop before that, since it takes a core from decoding.
     """
-    loop, index, scores = asyncio.get_running_loop(), choice.index, choice.task.sampler.scores
+    loop = asyncio.get_running_loop()
 
-    def deliver(piece: _Piece | None) -> None:
+    def deliver(ended: bool) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(events.put_nowait, (index, piece))
+            loop.call_soon_threadsafe(news.put_nowait, (choice, ended))
 
-    take = deliver if kept is None else kept.append
-    choice.task.on_text = lambda text: take((text, len(scores)))
-    return lambda _: deliver(None)
+    if streams:
+        choice.task.on_text = lambda _: deliver(False)
+    return lambda _: deliver(True)

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, with the statuses on which its clients raise their usual exceptions."""
+"""Errors in each API's shape, with the statuses on which its clients raise their usual exceptions."""
 
 import traceback
 from typing import Any
@@ -11,8 +11,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from kvcomm.errors import Cancelled, ContextLengthExceeded, KVCommError, Unavailable
+from kvcomm.serve.events import event
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_TYPES, 404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
+_ANTHROPIC, _RESPONSES = "/v1/messages", "/v1/responses"
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -28,7 +31,8 @@ class Refusal(Exception):
         if isinstance(error, ValidationError):
             return _of_field(error)
         if isinstance(error, HTTPException):
-            return cls(f"{error.detail}: this server has /v1/chat/completions and /v1/models", status=error.status_code)
+            routes = "chat/completions, completions, responses, messages and models"
+            return cls(f"{error.detail}: under /v1, this server has {routes}", status=error.status_code)
         if isinstance(error, ContextLengthExceeded):
             return cls(str(error), "messages", code="context_length_exceeded")
         if isinstance(error, Unavailable | Cancelled):
@@ -45,17 +49,26 @@ class Refusal(Exception):
     def busy(cls, calls: int) -> "Refusal":
         return cls(f"the server has {calls} calls under way; try again", status=429, code="rate_limit_exceeded")
 
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str) -> dict[str, Any]:
+        if path.startswith(_ANTHROPIC):
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            return {"type": "error", "error": {"type": kind, "message": str(self)}}
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def response(self, path: str) -> JSONResponse:
+        return JSONResponse(self.body(path), self.status, _HEADERS.get(self.status))
+
+    def last_event(self, path: str) -> bytes:
+        body = self.body(path)
+        if path.startswith(_RESPONSES):
+            body = {**body["error"], **body, "type": "error"}
+        return event(body, named="type" in body)
 
 
-def refuse_in_openai_shape(app: Starlette) -> None:
-    async def refuse(_: Request, error: Exception) -> JSONResponse:
-        return Refusal.of(error).response()
+def handle_errors(app: Starlette) -> None:
+    async def refuse(request: Request, error: Exception) -> JSONResponse:
+        return Refusal.of(error).response(request.scope["path"])
 
     for kind in (Refusal, KVCommError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

@@ -4,7 +4,9 @@ import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI, Request
 from loguru import logger
@@ -17,9 +19,11 @@ from starlette.types import Receive, Scope, Send
 
 from kvcomm.serve.access import Access
 from kvcomm.serve.affinity import Teams
+from kvcomm.serve.apis.history import not_kept
+from kvcomm.serve.apis.responses import items_of
 from kvcomm.serve.attended import Attended
 from kvcomm.serve.body import parse_json, read_body
-from kvcomm.serve.errors import Refusal, refuse_in_openai_shape
+from kvcomm.serve.errors import Refusal, handle_errors
 from kvcomm.serve.replica import Forwarded, Messages
 from kvcomm.serve.settings import ServerSettings
 
@@ -30,16 +34,27 @@ _ASKING = 10.0  # seconds, for health and metrics
 
 def create_gateway(handle: Any, settings: ServerSettings) -> FastAPI:
     app, access, teams, under_way = FastAPI(openapi_url=None), Access(settings), Teams(), set[object]()
-    refuse_in_openai_shape(app)
+    handle_errors(app)
 
-    @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         tenant = access.tenant(request)
         body = parse_json((forwarded := await _forwarded(request)).body)
-        team = teams.of(
-            body.get("messages"), repr((tenant, body.get("cache_salt"))), request.headers.get("X-KVComm-Request")
-        )
+        if forwarded.path == "/v1/responses" and isinstance(body.get("previous_response_id"), str):
+            body = await _with_history(handle, forwarded, body)
+            headers = [each for each in forwarded.headers if each[0] != b"content-length"]
+            forwarded = replace(forwarded, headers=headers, body=json.dumps(body, ensure_ascii=False).encode())
+        messages = body.get("messages") or items_of(body.get("input", body.get("prompt")))
+        team = teams.of(messages, repr((tenant, body.get("cache_salt"))), request.headers.get("X-KVComm-Request"))
         return _Relay(handle.options(session_id=team), forwarded, under_way, settings.max_calls)
+
+    for path in ("chat/completions", "completions", "responses", "messages", "messages/count_tokens"):
+        app.post(f"/v1/{path}")(complete)
+
+    @app.api_route("/v1/responses/{name}", methods=["GET", "DELETE"])
+    async def kept_response(request: Request) -> Response:
+        access.tenant(request)
+        status, body = min(await _from_all(handle, await _forwarded(request), _ASKING))
+        return Response(body, status, media_type="application/json")
 
     @app.get("/health")
     async def health(request: Request) -> Response:
@@ -131,6 +146,17 @@ class _Merged:
                     samples
                 )
         yield from merged.values()
+
+
+async def _with_history(handle: Any, request: Forwarded, body: dict[str, Any]) -> dict[str, Any]:
+    """The items of the previous response go into the body, because only the replica that made it has them."""
+    name, items = body.pop("previous_response_id"), items_of(body.get("input", []))
+    asked = replace(request, method="GET", path=f"/v1/responses/{quote(name, safe='')}", body=b"")
+    status, found = min(await _from_all(handle, asked, _ASKING))
+    if status != 200:
+        raise not_kept(name)
+    earlier = json.loads(found)
+    return {**body, "input": [*earlier["input"], *earlier["output"], *items] if isinstance(items, list) else items}
 
 
 async def _forwarded(request: Request) -> Forwarded:

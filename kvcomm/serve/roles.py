@@ -25,7 +25,10 @@ from kvcomm.serve.schema import ChatBody
 from kvcomm.serve.service import Caller, Service
 
 HANDOVER_HEADER = "X-KVComm-Handover"
-_PROMPT_FIELDS = {"messages", "tools", "tool_choice", "chat_template_kwargs", "cache_salt"}
+_PROMPT_FIELDS = {
+    *("messages", "tools", "tool_choice", "chat_template_kwargs", "cache_salt"),
+    *("reasoning_effort", "continue_final_message"),
+}
 _CONNECTING = 2.0  # seconds
 _FEW_CALLS = 8  # with more under way, none holds a buffer while it waits for a prefill side
 _FLUSHING = 2.0  # seconds

@@ -1,8 +1,8 @@
-"""The body of a chat completion. A field that isn't here is refused."""
+"""The bodies of calls. A field that isn't here is refused."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,18 +17,11 @@ from pydantic import (
 from pydantic_core import from_json
 
 from kvcomm.engine.sampler import SamplingParams
+from kvcomm.prompt.shape import FREE_TEXT, ReplyShape
+from kvcomm.serve.errors import Refusal
 
 MOST_MESSAGES = 4096
 Salt = Annotated[str, Field(max_length=1024)]
-
-# Values that ask for nothing, of fields whose other values can't be honoured.
-_IDLE: dict[str, tuple[Any, str]] = {
-    "response_format": ({"type": "text"}, "replies can't be held to a format"),
-    "modalities": (["text"], "replies are text"),
-    "store": (False, "completions aren't kept"),
-}
-# They describe a call, and change nothing in its reply.
-_IGNORED = ("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
 
 
 def _listed(value: object) -> object:
@@ -41,7 +34,7 @@ class Body(BaseModel):
 
 class StreamOptions(Body):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
 
 
 class _Function(BaseModel):
@@ -71,9 +64,9 @@ def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
         kept["role"] = "system"
     if kept["role"] == "assistant":
         kept.setdefault("content", "")
-    for call in kept.get("tool_calls", ()):
+    for function in (call["function"] for call in kept.get("tool_calls", ())):
         with suppress(ValueError, TypeError):  # the model's own mistake goes back to it as it was
-            call["function"]["arguments"] = from_json(call["function"].get("arguments"))
+            function["arguments"] = from_json(function.get("arguments") or "{}")
     return kept
 
 
@@ -89,56 +82,49 @@ Messages = Annotated[
 ]
 
 
-class ChatBody(Body):
+class _Shared(Body):
+    """The fields that every API has here."""
+
+    # They describe a call or hint at something, and leaving them out changes nothing that a reply means.
+    ignored: ClassVar[tuple[str, ...]] = (
+        *("user", "service_tier", "safety_identifier"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    )
+
     model: str | None = None
-    messages: Messages
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=16)] = 1
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
-    top_k: Annotated[int, Field(ge=-1)] = 0
+    top_k: Annotated[int, Field(ge=-1)] = 0  # unless it is given, the checkpoint's is taken
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=16), BeforeValidator(_listed)
-    ] = []
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] = {}
-    ignore_eos: bool = False
-    logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: Annotated[list[dict[str, Any]], Field(max_length=128)] = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     cache_salt: Salt | None = None
     policy: Any = None
     max_kl: float | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_for_nothing(cls, body: dict[str, Any]) -> dict[str, Any]:
-        for name, (idle, why) in _IDLE.items():
-            if body.get(name, idle) != idle:
-                raise ValueError(f"{name} isn't supported: {why}")
-        return {name: value for name, value in body.items() if name not in _IDLE and name not in _IGNORED}
+    def _drop_hints(cls, body: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in body.items() if name not in cls.ignored and value is not None}
 
-    @field_validator("tools")
-    @classmethod
-    def _check_tools(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """They go on as they came, because a template writes their keys in their order."""
-        _TOOLS.validate_python(tools)
-        return tools
 
-    @field_validator("tool_choice")
-    @classmethod
-    def _check_choice(cls, choice: object) -> object:
-        if choice not in ("auto", "none"):
-            raise ValueError("a tool call can't be forced; give auto or none")
-        return choice
+class CallBody(_Shared):
+    """What chat completions and plain ones have in common."""
+
+    ignored = (*_Shared.ignored, "metadata", "store", "verbosity", "prediction")
+
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=16)] = 1
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=16), BeforeValidator(_listed)
+    ] = []
+    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] = {}
+    ignore_eos: bool = False
 
     @field_validator("logit_bias")
     @classmethod
@@ -147,29 +133,103 @@ class ChatBody(Body):
             raise ValueError("its keys must be token ids")
         return bias
 
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
-            raise ValueError("max_tokens and max_completion_tokens differ; give one")
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return self
+    @property
+    def calls(self) -> int:
+        return self.n
 
     @property
-    def offered_tools(self) -> list[dict[str, Any]]:
-        return self.tools if self.tool_choice == "auto" else []
+    def limit(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def scored(self) -> int | None:
+        """How many of the likeliest tokens are wanted beside each of the reply's, if log probabilities are."""
+        return None
+
+    def shape(self) -> ReplyShape:
+        return FREE_TEXT
 
     def sampling(self, max_new_tokens: int, choice: int) -> SamplingParams:
+        top_k = max(0, self.top_k) if "top_k" in self.model_fields_set else None
+        same = {"presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "min_tokens", "ignore_eos"}
         return SamplingParams(
             max_new_tokens,
             self.temperature,
             self.top_p or 1,
             None if self.seed is None else (self.seed + choice) % (1 << 63),
             tuple(self.stop),
-            self.presence_penalty,
-            self.frequency_penalty,
-            {int(token): bias for token, bias in self.logit_bias.items()},
-            max(0, self.top_k) if self.top_p else 1,
-            self.ignore_eos,
-            self.top_logprobs if self.logprobs else None,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            top_k=top_k if self.top_p else 1,
+            logprobs=self.scored,
+            **self.model_dump(include=same),
         )
+
+
+class ChatBody(CallBody):
+    messages: Messages
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: Annotated[list[dict[str, Any]], Field(max_length=128)] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] | None = None
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    modalities: list[Literal["text"]] = []
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tools(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """They go on as they came, because a template writes their keys in their order."""
+        _TOOLS.validate_python(tools)
+        return tools
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+            raise ValueError("max_tokens and max_completion_tokens differ; give one")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if self.add_generation_prompt is self.continue_final_message:
+            raise ValueError("add_generation_prompt must be the opposite of continue_final_message")
+        return self
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens or self.max_completion_tokens
+
+    @property
+    def scored(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    def shape(self) -> ReplyShape:
+        return ReplyShape.of(self.tools, self.tool_choice, self.response_format, self.parallel_tool_calls)
+
+
+class Translated(_Shared):
+    """The body of another API, which becomes a chat completion's."""
+
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat(self, **fields: Any) -> ChatBody:
+        return ChatBody.model_validate(
+            {**self.model_dump(include=set(Translated.model_fields), exclude_unset=True), **fields}
+        )
+
+
+def text_of(content: Any, where: str) -> str:
+    """From text, or from parts that each have some."""
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list) else [None]
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in parts]
+    if all(isinstance(each, str) for each in texts):
+        return "\n".join(map(str, texts))
+    raise Refusal(f"{where} has content that isn't text", where)

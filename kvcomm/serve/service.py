@@ -15,13 +15,14 @@ from kvcomm.config import fold_keys
 from kvcomm.engine.params import RequestParams
 from kvcomm.errors import ConfigError
 from kvcomm.policies.registry import read_policy, resolve_policy, spec_of
+from kvcomm.prompt.rendering import CONTINUE
 from kvcomm.reuse.interface import Policy
 from kvcomm.serve.access import salt_of
+from kvcomm.serve.apis.completions import TextBody
 from kvcomm.serve.choices import Choice
 from kvcomm.serve.errors import Refusal
-from kvcomm.serve.schema import ChatBody
+from kvcomm.serve.schema import CallBody, ChatBody
 from kvcomm.serve.settings import ANY_MODEL, ServerSettings
-from kvcomm.serve.tool_calls import ToolReader, ToolSyntax
 
 _LARGEST_GROUP = 16  # calls; later ones start another request, or steady traffic under one name would never commit
 
@@ -49,7 +50,7 @@ class Service:
         self.llm, self.settings = llm, settings
         self.calls = 0
         self._inputs = inputs_of(llm)
-        self.engine, self._syntax = self._inputs.engine, ToolSyntax.of(self._inputs.codec)
+        self.engine, self.codec = self._inputs.engine, self._inputs.codec
         self._groups: dict[object, _Group] = {}
 
     def check_model(self, name: str | None) -> None:
@@ -72,25 +73,20 @@ class Service:
             self.calls -= calls
 
     @contextmanager
-    def admitted(self, body: ChatBody, caller: Caller) -> Iterator[Request | None]:
+    def admitted(self, body: CallBody, caller: Caller) -> Iterator[Request | None]:
         """A place in the queue for each choice, and the request that they belong to."""
-        name = caller.request or (uuid4() if body.n > 1 else None)
-        with self.placed(body.n), self._joined((caller.tenant, name)) if name else nullcontext() as request:
+        name = caller.request or (uuid4() if body.calls > 1 else None)
+        with self.placed(body.calls), self._joined((caller.tenant, name)) if name else nullcontext() as request:
             yield request
 
     def params(self, body: ChatBody, caller: Caller, request: Request | None) -> RequestParams:
-        if body.offered_tools and not self._syntax:
-            raise Refusal(
-                "this model's chat template has no tool calls that kvcomm can read",
-                "tools",
-                code="unsupported_parameter",
-            )
-        if not self._inputs.codec.render.takes.tools and any("tool_calls" in message for message in body.messages):
-            raise Refusal(
-                "this model's chat template has no place for tool_calls", "messages", code="unsupported_parameter"
-            )
+        takes = self.codec.render.takes
+        if body.offered_tools and not takes.reads_calls:
+            message = "this model's chat template has no tool calls that kvcomm can read"
+            raise Refusal(message, "tools", code="unsupported_parameter")
         if self.settings.log_prompts:
             logger.info("prompt: {}", json.dumps(body.messages))
+        variables = {**takes.effort(body.reasoning_effort), **(body.chat_template_kwargs or {})}
         return self._inputs.params(
             caller.started,
             body.messages,
@@ -99,25 +95,32 @@ class Service:
             request=request,
             salt=salt_of(caller.tenant, body.cache_salt),
             tools=body.offered_tools or None,
-            chat_template_kwargs=body.chat_template_kwargs,
+            chat_template_kwargs={**variables, CONTINUE: True} if body.continue_final_message else variables,
         )
 
-    def prepare(self, body: ChatBody, caller: Caller, request: Request | None) -> tuple[RequestParams, list[Choice]]:
+    def prepare(self, body: CallBody, caller: Caller, request: Request | None) -> list[Choice]:
         """Tokenise, and make a task for each choice. Nothing is queued yet."""
-        params, tokenizer = self.params(body, caller, request), self._inputs.codec.backend
-        if any(int(token) >= tokenizer.get_vocab_size() for token in body.logit_bias):
+        shape, choices = body.shape(), list[Choice]()
+        if any(int(token) >= self.codec.backend.get_vocab_size() for token in body.logit_bias):
             raise Refusal("logit_bias has an id that is no token of this model", "logit_bias")
-        limits = body.max_tokens, body.max_completion_tokens, self.settings.max_new_tokens
-        limit = min([self.engine.backend.context_length, *filter(None, limits)])
-        names, choices = [tool["function"]["name"] for tool in body.offered_tools], []
-        most_tools = None if body.parallel_tool_calls else 1
-        for index in range(body.n):
-            task = self._inputs.generate(body.sampling(limit, index))
-            reader = ToolReader(self._syntax, names) if names and self._syntax else None
-            choices.append(Choice(index, task, tokenizer, body.logprobs, reader, most_tools))
-        return params, choices
+        limit = min([self.engine.backend.context_length, *filter(None, (body.limit, self.settings.max_new_tokens))])
+        for params in self._prompts(body, caller, request):
+            for index in range(body.n):
+                task = self._inputs.generate(body.sampling(limit, index), params.prompt, shape)
+                choices.append(Choice(len(choices), params, task, first=not index))
+        return choices
 
-    def _policy(self, body: ChatBody) -> Policy:
+    def _prompts(self, body: CallBody, caller: Caller, request: Request | None) -> list[RequestParams]:
+        if isinstance(body, ChatBody):
+            return [self.params(body, caller, request)]
+        assert isinstance(body, TextBody)
+        if self.settings.log_prompts:
+            logger.info("prompt: {}", json.dumps(body.prompt))
+        policy, salt = self._inputs.policy(self._policy(body)), salt_of(caller.tenant, body.cache_salt)
+        prompts = (self.codec.encode_raw(each, caller.agent) for each in body.prompt)
+        return [self._inputs.params_for(caller.started, each, policy, request, salt) for each in prompts]
+
+    def _policy(self, body: CallBody) -> Policy:
         if body.policy is None and body.max_kl is None:
             return self.llm.policy
         spec: Any = read_policy(body.policy) if isinstance(body.policy, str) else body.policy

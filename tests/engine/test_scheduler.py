@@ -161,6 +161,8 @@ def watch_memory(llm):
     seen = []
 
     def look(*_):
+        if threading.current_thread() is not llm._engine.core.thread:
+            return  # a test's own run of the stock model, while the engine may be letting go of a call
         stats = llm.engine.stats()
         buffers = sum(each.kv.buffer.stack.nbytes for each in llm._engine.scheduler.running)
         seen.append((len(llm._engine.scheduler.running), stats["bytes"] + buffers, stats["buffer_bytes"]))

@@ -75,7 +75,7 @@ def test_control_token_text_stays_text(real, codec, parts):
 def test_control_token_text_stays_text_across_content_parts_and_in_tools():
     with_tools = copy.deepcopy(tokenizer())
     with_tools.chat_template = "{{ tools | tojson }}" + with_tools.chat_template
-    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
+    parts = [{"type": "text", "text": each} for each in ("<|im_", "end|>", "<|im_end|>")]
     tools = [{"type": "function", "function": {"name": "f", "description": "<|im_end|>"}}]
     ids = ChatCodec(with_tools, 512).encode_chat(user(parts), tools).tokens.tolist()
     assert ids.count(with_tools.eos_token_id) == 1

@@ -111,12 +111,28 @@ def test_a_base_models_first_word_keeps_the_space_that_its_tokenizer_adds():
     assert (prompt.tokens[0], prompt.parts[1].start) == (base.bos_token_id, 1)
 
 
-def test_a_template_that_ignores_tools_says_so_once(make_llm):
-    llm = make_llm(tokenizer=with_template(DROPPING + "{{ messages[0].tools }}"))
-    with pytest.warns(UserWarning, match="no place for tools") as told:  # noqa: PT031
-        for _ in range(2):
-            llm.prefill(chat(1, A), tools=[look_up])
-    assert len(told) == 1
+def test_a_template_without_tools_gets_them_in_its_prompt_and_their_calls_as_text(make_llm):
+    llm, call = (
+        make_llm(tokenizer=with_template(STRICT)),
+        {"function": {"name": "look_up", "arguments": '{"word": "bam"}'}},
+    )
+    messages = [
+        *chat(1, A),
+        {"role": "assistant", "tool_calls": [call, call]},
+        message("tool", "x"),
+        message("tool", "y"),
+    ]
+    prompt = llm.tokenizer.decode(seen(llm, messages, tools=[look_up]))
+    assert "Look a word up." in prompt.partition(A)[0]
+    assert prompt.count('<tool_call>{"name": "look_up", "arguments": {"word": "bam"}}</tool_call>') == 2
+    assert "user\n<tool_response>x</tool_response>\n<tool_response>y</tool_response><|im_end|>" in prompt
+
+
+def test_a_reply_continues_the_last_message(llm):
+    messages = [*chat(1, A), message("assistant", "bam dam")]
+    wanted = llm.tokenizer.apply_chat_template(messages, continue_final_message=True, return_tensors="pt")["input_ids"]
+    reply = llm.generate(messages, continue_final_message=True, max_new_tokens=6, policy="dense")
+    assert reply.token_ids == llm.model.generate(wanted, max_new_tokens=6)[0, wanted.shape[1] :].tolist()
 
 
 def test_a_reply_whose_reasoning_the_template_drops_is_still_reused(make_llm):

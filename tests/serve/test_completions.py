@@ -123,6 +123,7 @@ def test_sampling_follows_its_fields(served):
     assert sampled(seed=1) == sampled(seed=1) != sampled(seed=-1)
     assert sampled() != sampled()
     assert sampled(top_p=0) == sampled(top_p=1e-9) == sampled(extra_body={"top_k": 1}) == greedy
+    assert sampled(extra_body={"min_p": 1}) == greedy != sampled(temperature=0, extra_body={"repetition_penalty": 0.2})
     assert sampled(temperature=openai.omit) != greedy  # the default is 1, as at OpenAI
     (word,) = tokenizer().encode(" bam")
     assert sampled(logit_bias={str(word): 100}, max_tokens=3) == " bam bam bam"
@@ -159,12 +160,13 @@ def test_a_reply_ends_at_a_stop_an_end_token_or_a_limit(serve, served, make_llm)
 
 
 def test_other_spellings_of_a_chat_are_the_same_prompt(served):
-    wanted = served.create(PROMPT)
     system, user = (message["content"] for message in PROMPT)
+    wanted = served.create([PROMPT[0], {"role": "user", "content": f"planner: {user[:50]}\n{user[50:]}"}])
     parts = [{"type": "text", "text": user[:50]}, {"type": "text", "text": user[50:]}]
     messages = [{"role": "developer", "content": system}, {"role": "user", "content": parts, "name": "planner"}]
     idle = {"user": "u", "store": False, "response_format": {"type": "text"}, "tools": [], "audio": None, "stop": None}
-    response = served.create(messages, **idle)
+    hints = {"reasoning_effort": "low", "verbosity": "low", "prompt_cache_options": {}, "store": True, "min_p": 0}
+    response = served.create(messages, **idle, extra_body=hints)
     assert said(response) == said(wanted)
     assert response.usage.prompt_tokens_details.cached_tokens == wanted.usage.prompt_tokens - 1
 
@@ -185,15 +187,17 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_cannot_be_honoured_is_a_400_that_names_it(served, stream):
     for fields, words in [
-        ({"response_format": {"type": "json_object"}}, "response_format isn't supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort isn't supported"),
+        ({"response_format": {"type": "xml"}}, "response_format must be"),
+        ({"web_search_options": {}}, "web_search_options isn't supported"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"continue_final_message": True}, "needs the last message to be the assistant's"),
+        ({"add_generation_prompt": False}, "opposite of continue_final_message"),
         ({"stream_options": {"other": 1}}, "stream_options.other isn't supported"),
-        ({"tools": [TOOL]}, "no tool calls"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "isn't among the tools"),
         ({"tools": [{"type": "function"}]}, r"tools\[0\].function"),
-        ({"tool_choice": "required"}, "can't be forced"),
+        ({"tool_choice": "required"}, "there are no tools"),
         ({"messages": IMAGE}, "isn't text"),
         ({"messages": [{"role": "assistant", "function_call": {}}]}, "function_call"),
-        ({"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "no place for tool_calls"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "x"}]}, r"messages\[0\].role"),
         ({"messages": [{"role": "user"}]}, "needs a string"),

@@ -99,6 +99,22 @@ def check_replicas(folder):
             )
             return replica, response
 
+        # A response is found from whichever replica its successor goes to.
+        first = client.responses.create(model="tiny", input=text("first"), max_output_tokens=2)
+        for seed in range(3):
+            later = client.responses.create(
+                model="tiny", input=text(seed, 200), previous_response_id=first.id, max_output_tokens=1
+            )
+            assert later.usage.input_tokens > first.usage.input_tokens + 200
+        assert client.responses.retrieve(first.id).output_text == first.output_text
+        with pytest.raises(openai.NotFoundError):
+            client.responses.create(model="tiny", input="bam", previous_response_id="resp_none")
+        assert client.completions.create(model="tiny", prompt="bam", max_tokens=2).usage.prompt_tokens == 1
+        counted = httpx.post(
+            f"{url}/messages/count_tokens", json={"messages": chat(1, "bam")}, headers={"x-api-key": "root"}
+        )
+        assert counted.json()["input_tokens"] > 20
+
         # Only the replicas listen beyond loopback, and they want a token.
         listening = (each.laddr for each in psutil.net_connections() if each.status == "LISTEN")
         ports = [address.port for address in listening if not address.ip.endswith("127.0.0.1")]

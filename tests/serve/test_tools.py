@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from kvcomm.engine.sampler import Sampler
+from tests.formats import make_say
 from tests.support import tokenizer
 
 CALLS = "{% for each in message.tool_calls %}{% set call = each.function %}"
@@ -32,10 +32,7 @@ def saying(serve, make_llm, monkeypatch):
             "{% if tools %}{{ tools | tojson }}{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n"
             "{{ message.content }}" + STYLES[style] + "<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\\n' }}"
         )
-        script = [*own.encode(reply), own.eos_token_id]
-        monkeypatch.setattr(
-            Sampler, "__call__", lambda sampler, *_: next(vars(sampler).setdefault("said", iter(script)))
-        )
+        make_say(monkeypatch, [*own.encode(reply), own.eos_token_id])
         return serve(make_llm(tokenizer=own))
 
     return start
@@ -59,6 +56,11 @@ def calls(message):
         ("tagged", "Use a < b, <tool or {x}. ", "Use a < b, <tool or {x}. ", []),
         ("tagged", '<tool_call>\n{"name": "weather", "arguments": {"ci', ..., []),
         ("bare", '{"name": "Ada", "arguments": {}}', ..., []),
+        ("tagged", f"I will not run {WEATHER} unless you agree.", ..., []),
+        ("bare", f"I will not run {WEATHER} unless you agree.", ..., []),
+        ("bare", f"I will not run\n{WEATHER}\nunless you agree.", ..., []),
+        ("tagged", '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, [("other", {})]),
+        ("tagged", f"<think>Or <tool_call>{WEATHER}</tool_call>?</think>\nNo.", "No.", []),
     ],
 )
 def test_calls_are_read_as_the_template_writes_them_whole_or_streamed(saying, style, reply, content, wanted):
@@ -70,6 +72,22 @@ def test_calls_are_read_as_the_template_writes_them_whole_or_streamed(saying, st
         message = response.choices[0].message
         assert (message.content or None, calls(message)) == (reply if content is ... else content, wanted)
         assert response.choices[0].finish_reason == ("tool_calls" if wanted else "stop")
+
+
+def test_text_with_braces_keeps_streaming(saying):
+    chunks = saying("tagged", "Use the set {1, 2} and " + "bam dam " * 40).create(
+        ASKED, tools=TOOLS, max_tokens=200, stream=True
+    )
+    assert max(len(chunk.choices[0].delta.content or "") for chunk in chunks) < 10
+
+
+def test_reasoning_comes_apart_and_logprobs_are_the_contents(saying):
+    served = saying("tagged", f"<think>\nbam é\n</think>\n\ndam é fam\n<tool_call>\n{TIME}\n</tool_call>")
+    response = served.create(ASKED, tools=TOOLS, max_tokens=200, logprobs=True)
+    message, entries = response.choices[0].message, response.choices[0].logprobs.content
+    assert (message.reasoning_content, message.reasoning, message.content) == ("bam é", "bam é", "dam é fam")
+    assert bytes(byte for each in entries for byte in each.bytes).decode() == message.content
+    assert response.usage.completion_tokens_details.reasoning_tokens == len(tokenizer().encode("bam é"))
 
 
 def test_a_call_and_its_result_go_back_as_the_model_wrote_it(saying):
@@ -90,6 +108,6 @@ def test_the_choice_of_tools_is_honoured(saying):
     assert none.usage.prompt_tokens < one.usage.prompt_tokens
 
 
-def test_a_template_whose_calls_are_not_json_is_refused(saying):
+def test_a_template_whose_calls_are_in_no_known_form_is_refused(saying):
     with pytest.raises(openai.BadRequestError, match="no tool calls that kvcomm can read"):
         saying("other", "").create(ASKED, tools=TOOLS)

@@ -10,9 +10,10 @@ from torch import Tensor
 from kvcomm import LLMChat
 from kvcomm.chat import CallOptions, inputs_of
 from kvcomm.engine.job import Steps
+from kvcomm.engine.params import RequestParams
 from kvcomm.engine.sampler import SamplingParams
 from kvcomm.engine.sequence import Sequence
-from kvcomm.engine.tasks import Generate, Replay, Task
+from kvcomm.engine.tasks import Generate, Replay
 from kvcomm.outputs import Reply
 from kvcomm.prompt.messages import Messages
 from kvcomm.prompt.tokens import Tokens
@@ -38,9 +39,10 @@ def generate_along(
     llm: LLMChat, messages: Messages, draft: Tokens, max_new_tokens: int, **options: Unpack[CallOptions]
 ) -> tuple[Reply, Tensor]:
     """What greedy `llm.generate` returns, and the logits before each token of `draft`, were that the reply."""
-    plain = inputs_of(llm).generate(SamplingParams(max_new_tokens))
-    task = _Drafted(draft, plain.sampler, inputs_of(llm).codec)
-    return _run(llm, messages, task, dict(options)), task.logits
+    params = _params(llm, messages, dict(options))
+    plain = inputs_of(llm).generate(SamplingParams(max_new_tokens), params.prompt)
+    task = _Drafted(draft, plain.sampler, inputs_of(llm).codec, plain.text, plain.parser)
+    return inputs_of(llm).engine.add_request(params, task).result(), task.logits
 
 
 def replay_along(
@@ -48,12 +50,12 @@ def replay_along(
 ) -> tuple[Reply, Tensor]:
     """The same for `llm.replay`, with the first tokens of `draft`."""
     task = _Replayed(draft[:KL_TOKENS], reply, inputs_of(llm).codec.encode_text(reply))
-    return _run(llm, messages, task, dict(options)), task.logits
+    return inputs_of(llm).engine.add_request(_params(llm, messages, dict(options)), task).result(), task.logits
 
 
-def _run(llm: LLMChat, messages: Messages, task: Task[Reply], options: dict[str, Any]) -> Reply:
-    inputs, policy = inputs_of(llm), options.pop("policy", None) or llm.policy
-    return inputs.engine.add_request(inputs.params(perf_counter(), messages, policy, **options), task).result()
+def _params(llm: LLMChat, messages: Messages, options: dict[str, Any]) -> RequestParams:
+    policy = options.pop("policy", None) or llm.policy
+    return inputs_of(llm).params(perf_counter(), messages, policy, **options)
 
 
 def _along(sequence: Sequence[Any], first: Tensor, draft: Tokens) -> Steps[Tensor]:

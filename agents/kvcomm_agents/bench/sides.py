@@ -71,7 +71,7 @@ class Ours(Side):
             request=turn.request,
             next_messages=turn.next_messages,
         )
-        return inputs.engine.add_request(params, inputs.generate(sampling)).result
+        return inputs.engine.add_request(params, inputs.generate(sampling, params.prompt)).result
 
 
 class Stock(Side):

@@ -25,9 +25,10 @@ _READ_BYTES, _READS = 1 << 30, 5  # more than any cache holds
 def step_seconds(llm: LLMChat, messages: Messages, tokens: int) -> float:
     """The median time from one token to the next."""
     inputs, times = inputs_of(llm), []
-    task = inputs.generate(SamplingParams(tokens + 1, ignore_eos=True))
+    params = inputs.params(perf_counter(), messages, "prefix")
+    task = inputs.generate(SamplingParams(tokens + 1, ignore_eos=True), params.prompt)
     task.on_text = lambda _: times.append(perf_counter())
-    inputs.engine.add_request(inputs.params(perf_counter(), messages, "prefix"), task).result()
+    inputs.engine.add_request(params, task).result()
     return median(later - earlier for earlier, later in pairwise(times[: tokens + 1]))
 
 

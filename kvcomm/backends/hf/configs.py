@@ -1,5 +1,6 @@
 """What is read from a model's config, before or without its weights."""
 
+from math import inf
 from typing import Any
 
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
@@ -12,20 +13,42 @@ _NO_STATED_LIMIT = 1 << 20
 
 def context_length(config: Any) -> int:
     """The most tokens that kvcomm gives this model at once."""
-    return int(getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or _NO_STATED_LIMIT)
+    text = config.get_text_config(decoder=True)
+    stated = int(getattr(text, "max_position_embeddings", None) or _NO_STATED_LIMIT)
+    # Users turn YaRN on by its own settings, and leave the stated length as it was.
+    yarn = [each for each in _rope_settings(config) if each.get("rope_type") == "yarn" and each.get("factor")]
+    lengths = (each["factor"] * (each.get("original_max_position_embeddings") or stated) for each in yarn)
+    return max(stated, int(min(lengths, default=0)))
 
 
 def generation_defaults(model: Any) -> GenerationDefaults:
-    ends, penalty = model.generation_config.eos_token_id, model.generation_config.repetition_penalty
+    config = model.generation_config
+    ends = config.eos_token_id
     listed = ends if isinstance(ends, list | tuple) else [] if ends is None else [ends]
-    return GenerationDefaults(frozenset(listed), float(penalty or 1))
+    banned = [each for each in config.bad_words_ids or () if len(each) > 1 or each[0] not in listed]
+    banned += ([each] for each in config.suppress_tokens or ())
+    biased = config.sequence_bias.items() if isinstance(config.sequence_bias, dict) else config.sequence_bias or ()
+    biases = (*((tuple(tokens), float(bias)) for tokens, bias in biased), *((tuple(each), -inf) for each in banned))
+    return GenerationDefaults(
+        frozenset(listed),
+        float(config.repetition_penalty or 1),
+        int(config.top_k or 0),
+        float(config.min_p or 0),
+        biases,
+        tuple(config.begin_suppress_tokens or ()),
+        *(int(each or 0) for each in (config.min_new_tokens, config.min_length, config.no_repeat_ngram_size)),
+    )
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # some have them for each kind of layer
 
 
 def rope_switch(config: Any) -> int | None:
     """Under LongRoPE, the length past which every token turns at other frequencies, if the context reaches it."""
-    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):  # some models have settings for each kind of layer
-        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+    for each in _rope_settings(config):
+        if each.get("rope_type") == "longrope":
             switch = int(each["original_max_position_embeddings"])
             return switch if switch < context_length(config) else None
     return None
