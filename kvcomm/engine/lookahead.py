@@ -50,6 +50,7 @@ class AheadJob(Job):
         prediction, expected = guess
         self.call, self.salt, self.exact = call, sequence.params.salt, expected.exact
         self.dropped = self.complete = False  # complete: the reply has ended, so all of the prompt is known
+        self.owed = 0  # rows that the scheduler has granted it, and gathers into one chunk
         self._cache, self._variant, self._request = sequence.engine.cache, sequence.variant, sequence.request
         self._prediction, self._reply_tokens, self._replied = prediction, expected.reply_tokens, 0
         self._woken = sequence.engine.scheduler.woken
@@ -97,9 +98,18 @@ class AheadJob(Job):
         self._length = exact_length(prefix)
         del prefix
         while self.left or not self.complete:
-            start, end = self._length, self._length + self.left
-            tokens = np.array(self._text.tokens[start:end], dtype=np.int64)
-            yield BatchItem(kv, self._variant, tokens, np.arange(start, end), logits=0) if end > start else None
+            yield self._rows_in(kv) if self.left else None
+
+    def next_rows(self, count: int) -> BatchItem:
+        """Up to `count`, among them any that the reply has brought since it last asked."""
+        assert self.rows
+        self.rows = self._rows_in(self.rows.kv) if self.left else self.rows
+        return self.rows.split(max(1, min(count, len(self.rows))))[0]
+
+    def _rows_in(self, kv: Allocation) -> BatchItem:
+        start, end = self._length, self._length + self.left
+        tokens = np.array(self._text.tokens[start:end], dtype=np.int64)
+        return BatchItem(kv, self._variant, tokens, np.arange(start, start + len(tokens)), logits=0)
 
     def advance(self, chunk: BatchItem, outcome: Any, seconds: float) -> None:
         if not isinstance(outcome, BaseException):

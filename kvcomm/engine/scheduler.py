@@ -20,9 +20,10 @@ from kvcomm.engine.sequence import Sequence
 class _Limits(NamedTuple):
     budget: int  # tokens a pass, beside those that are being decoded
     cheap_rows: int  # that a pass takes for little more than reading the weights costs anyway
+    ahead_chunk: int  # the fewest rows of an exact prefill ahead that are worth reading its KV for
 
 
-_ON_CUDA, _ELSEWHERE = _Limits(2048, 128), _Limits(384, 8)
+_ON_CUDA, _ELSEWHERE = _Limits(2048, 128, 1), _Limits(384, 8, 96)
 _DOUBLE_COST_AT = 4096  # the position at which a token counts twice in the budget, because of its attention
 _OLDEST_SHARE = 1 / 4  # of the budget, which no shorter prefill takes from the oldest
 _PAUSE = 0.05  # seconds without a call, before audits begin: a team's next call comes sooner
@@ -150,7 +151,10 @@ class Scheduler:
         batch |= {each: each.with_draft(count) for each, count in zip(decoding, counts, strict=True) if count}
         ahead = self._lookahead.current()
         if ahead and ahead.rows and (count := self._ahead_rows(ahead, len(decoding), sum(counts), tokens)):
-            batch[ahead] = ahead.rows.split(min(count, len(ahead.rows)))[0]
+            ahead.owed += count
+            if not (decoding and ahead.exact) or min(ahead.owed, ahead.left) >= self._limits.ahead_chunk:
+                taken = min(ahead.owed, ahead.left, self._limits.budget // 2)
+                batch[ahead], ahead.owed = ahead.next_rows(taken), 0
 
     def _ahead_rows(self, job: AheadJob, decodes: int, drafted: int, tokens: float) -> int:
         """Beside steps that each gain so many `tokens`. In a pause a small chunk, which a call would interrupt."""

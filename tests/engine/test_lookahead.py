@@ -3,6 +3,7 @@
 import pytest
 
 from kvcomm import InvalidRequest
+from kvcomm.engine import scheduler
 from kvcomm.engine.cost import PassCost
 from kvcomm_agents.teams.meeting import meet
 from kvcomm_agents.teams.speaking import Speaker
@@ -13,6 +14,7 @@ from tests.support import chat, stock_tokens, text, tiny_model
 @pytest.fixture(autouse=True)
 def rows_are_free(monkeypatch):
     monkeypatch.setattr(PassCost, "_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(scheduler, "_ELSEWHERE", scheduler._ELSEWHERE._replace(ahead_chunk=1))
     monkeypatch.setattr("kvcomm.engine.scheduler._PAUSE", 3600)  # so that only `drain` gives idle time
 
 
@@ -77,6 +79,17 @@ def test_a_wrong_declaration_changes_nothing_and_a_bad_one_is_named(llm):
     for bad in (messages, lambda reply: reply, int):
         with pytest.raises(InvalidRequest, match="next_messages"):
             llm.generate(messages, next_messages=bad)
+
+
+def test_rows_are_gathered_into_chunks_so_that_most_steps_have_none(llm, monkeypatch):
+    engine, sizes = llm._engine, []
+    engine.scheduler._limits, run = engine.scheduler._limits._replace(ahead_chunk=48), engine.backend.run
+    ask(llm, 0, agents=2)
+    monkeypatch.setattr(
+        engine.backend, "run", lambda batch, stop: (sizes.extend(map(len, batch[1:])), run(batch, stop))[1]
+    )
+    assert ahead(ask(llm, 1, agents=2))[1] == sum(sizes) > 140
+    assert min(sizes) >= 48
 
 
 def test_a_pause_finishes_it_and_no_token_changes(llm, make_llm):
