@@ -101,6 +101,16 @@ def test_the_python_in_the_docs_runs(real, page, capsys, tmp_path, monkeypatch):
     names["llm"].close()
 
 
+@pytest.mark.slow
+def test_the_page_on_tools_makes_a_call_and_prints_a_typed_result(real, capsys):
+    names = {}
+    exec(python_in("docs/tools.md"), names)
+    assert names["reply"].tool_calls[0]["function"]["name"] == "pier_of"
+    assert capsys.readouterr().out.startswith('{"pier": ')
+    names["llm"].engine.reset()
+    names["llm"].close()
+
+
 def readme_commands(start):
     """The words after `start`, in blocks for the shell and in code within a line."""
     text = (ROOT / "README.md").read_text().replace("\\\n", " ")
