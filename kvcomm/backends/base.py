@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -65,6 +66,12 @@ class BatchItem:
             replace(self, tokens=self.tokens[:rows], positions=self.positions[:rows], logits=self.logits - later),
             replace(self, tokens=self.tokens[rows:], positions=self.positions[rows:], logits=later),
         )
+
+
+def logit_rows(items: Sequence[BatchItem]) -> list[int]:
+    """The rows whose logits are wanted, with the items' rows side by side."""
+    ends = accumulate(map(len, items))
+    return [row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end)]
 
 
 class Interrupted(Exception):

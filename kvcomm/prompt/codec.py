@@ -109,9 +109,10 @@ class ChatCodec:
             return self._control_text.sub(lambda found: found[0][0] + self._mark + found[0][1:], str(value))
         if isinstance(value, Mapping):
             marked = {self._marked(key): self._marked(item) for key, item in value.items()}
-            with suppress(KeyError, TypeError, ValueError):  # a repair may decode them, and with that their escapes
-                if (decoded := json.loads(marked["arguments"])) != (safe := self._marked(decoded)):
-                    marked["arguments"] = json.dumps(safe, ensure_ascii=False)
+            if "arguments" in marked:  # a repair may decode them, and with that their escapes
+                with suppress(TypeError, ValueError):
+                    if (decoded := json.loads(marked["arguments"])) != (safe := self._marked(decoded)):
+                        marked["arguments"] = json.dumps(safe, ensure_ascii=False)
             return marked
         if isinstance(value, list | tuple):
             return [self._marked(item) for item in value]

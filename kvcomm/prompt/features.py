@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from kvcomm.prompt.calls import call_of
@@ -20,6 +19,7 @@ from kvcomm.prompt.formats import (
     json_format,
 )
 from kvcomm.prompt.messages import Messages
+from kvcomm.prompt.tokens import shared_length
 
 # A reply follows its prompt directly, so that a longer conversation starts with what the model has read and written.
 _PLAIN = (
@@ -168,7 +168,7 @@ class TemplateFeatures:
             for each in (called, {"role": "assistant", "content": _NAME})
         )
         before, _, after = spoken.rpartition(_NAME)  # the two differ only in the assistant's turn
-        turn = turn[len(commonprefix([turn, before])) : len(turn) - len(commonprefix([turn[::-1], after[::-1]]))]  # noqa: RUF071
+        turn = turn[shared_length(turn, before) : len(turn) - shared_length(turn[::-1], after[::-1])]
         for start in re.finditer(r"[\[{]", turn):
             with suppress(ValueError):
                 value, end = json.JSONDecoder().raw_decode(turn, start.start())

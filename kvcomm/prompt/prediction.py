@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Generic, NamedTuple, TypeVar
 from uuid import uuid4
+
+from kvcomm.prompt.tokens import shared_length
 
 _CALLS = 32  # that are remembered, and so many agents' successors
 _ANCESTORS = 8
@@ -95,7 +96,7 @@ class Predictor(Generic[Tag]):
         texts = _stripped(call.ancestors, strips)
         predicted = _assemble(known.pieces, texts) if known else ""
         pieces = known.pieces if known and predicted == call.prompt else _explain(call.prompt, texts)
-        missed = 2 * _shared_length(predicted, call.prompt) < len(predicted)
+        missed = 2 * shared_length(predicted, call.prompt) < len(predicted)
         self._successors[last.agent] = _Successor(
             pieces, tag(last), strips, known.misses + 1 if known and missed else 0
         )
@@ -179,12 +180,8 @@ def _longest_shared(text: str, source: str) -> tuple[int, int, int]:
     while probe + _PROBE <= len(source):
         after = 0
         if (at := text.find(source[probe : probe + _PROBE])) >= 0:
-            before = _shared_length(text[:at][: -2 * stride : -1], source[:probe][: -2 * stride : -1])
-            after = _shared_length(text[at:], source[probe:])
+            before = shared_length(text[:at][: -2 * stride : -1], source[:probe][: -2 * stride : -1])
+            after = shared_length(text[at:], source[probe:])
             best = max(best, (at - before, probe - before, before + after), key=lambda run: run[2])
         probe += max(after, stride)
     return best
-
-
-def _shared_length(left: str, right: str) -> int:
-    return len(commonprefix([left, right]))  # noqa: RUF071 (characters are what is meant)

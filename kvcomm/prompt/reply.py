@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
-from operator import eq
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
+
+from kvcomm.prompt.tokens import shared_length
 
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _FIRST_STAND_IN = 0xD800  # no tokenizer decodes to a surrogate, so each can stand for a control token
@@ -95,7 +95,7 @@ class ReplyText:
         first = self._pending_from
         for count in range(1 if len(self._pending) <= 16 else len(self._pending), len(self._pending) + 1):
             so_far, last = self._vocabulary.decode(self._pending[:count], self._first), count == len(self._pending)
-            whole = len(text) if last else sum(takewhile(bool, map(eq, so_far.rstrip("\ufffd"), text)))
+            whole = len(text) if last else shared_length(so_far.rstrip("\ufffd"), text)
             if whole > len(characters):
                 end = self._pending_from + count
                 characters += (Character(each, range(first, end)) for each in text[len(characters) : whole])

@@ -29,7 +29,9 @@ class ReplyShape:
         cls, tools: Sequence[Any] | None, choice: Any = None, response_format: Any = None, parallel: bool = True
     ) -> "ReplyShape":
         described = (each.get("function", each) for each in tools or ())
-        functions = {each["name"]: each for each in described if _has(each, "name", str)}
+        functions = {
+            each["name"]: each for each in described if isinstance(each, Mapping) and isinstance(each.get("name"), str)
+        }
         mode, names = _choice(choice, list(functions))
         if unknown := [name for name in names if name not in functions]:
             raise InvalidRequest(f"tool_choice names {unknown[0]!r:.60}, which isn't among the tools")
@@ -60,10 +62,6 @@ class ReplyShape:
 
 
 FREE_TEXT = ReplyShape()
-
-
-def _has(value: Any, key: str, kind: type) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get(key), kind)
 
 
 def _choice(choice: Any, names: list[str]) -> tuple[str, list[str]]:

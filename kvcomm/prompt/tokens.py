@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -45,3 +46,8 @@ def common_length(left: Tokens, right: Tokens) -> int:
     length = min(len(left), len(right))
     different = np.flatnonzero(left[:length] != right[:length])
     return int(different[0]) if len(different) else length
+
+
+def shared_length(left: str, right: str) -> int:
+    """How many leading characters are the same."""
+    return len(commonprefix([left, right]))  # noqa: RUF071 (characters are what is meant)

@@ -53,9 +53,9 @@ class Answer(ABC):
         self.model, self.created = model, int(time.time())
         self.choices: Sequence[Choice] = ()
 
+    @abstractmethod
     def begin(self, choice: Choice) -> Iterable[Json]:
         """The events for a choice's first token."""
-        return ()
 
     @abstractmethod
     def add(self, choice: Choice, part: Part) -> Iterable[Json]: ...

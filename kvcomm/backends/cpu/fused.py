@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvcomm.backends.base import BatchItem, Interrupted
+from kvcomm.backends.base import BatchItem, Interrupted, logit_rows
 from kvcomm.backends.cpu import kernel
 from kvcomm.cache.layout import KVLayout, uninitialised
 
@@ -76,8 +76,7 @@ class FusedDecoder:
         tokens, positions = (
             np.concatenate([getattr(item, name) for item in items], dtype=np.int64) for name in ("tokens", "positions")
         )
-        rows = (row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end))
-        wanted = np.fromiter(rows, np.int64)
+        wanted = np.array(logit_rows(items), np.int64)
         embedded = self._embed(torch.from_numpy(tokens)[None], torch.from_numpy(positions)[None])
         states, cos, sin = (each.float().contiguous() for each in embedded)
         logits = torch.empty(len(wanted), model.head.outputs, dtype=torch.float32)

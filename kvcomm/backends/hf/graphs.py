@@ -8,7 +8,6 @@ of other sequences and those that aren't written yet, so one graph serves any ba
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvcomm.backends.base import BatchItem
+from kvcomm.backends.base import BatchItem, logit_rows
 from kvcomm.cache.devices import send
 from kvcomm.cache.layout import KV
 from kvcomm.cache.pool import whole_steps
@@ -89,15 +88,15 @@ class Graphs:
     @torch.inference_mode()
     def run(self, items: Sequence[BatchItem], fixed_pass: FixedPass) -> list[Tensor] | None:
         """Each item's logits, or None if no graph suits them."""
-        leases, ends = [item.kv.lease for item in items if item.kv.lease], list(accumulate(map(len, items)))
-        queries = next((count for count in _QUERIES if count >= ends[-1]), None)
-        wanted = [row for item, end in zip(items, ends, strict=True) for row in range(end - item.logits, end)]
+        leases, height = [item.kv.lease for item in items if item.kv.lease], sum(map(len, items))
+        queries = next((count for count in _QUERIES if count >= height), None)
+        wanted = logit_rows(items)
         if not (self._works and queries and wanted) or len(leases) < len(items):
             return None
         starts = np.repeat([lease.start for lease in leases], list(map(len, items)))
         rows = np.stack([*np.concatenate([(item.tokens, item.positions) for item in items], axis=1), starts])
-        inputs = send(torch.from_numpy(np.pad(rows, ((0, 0), (0, queries - ends[-1])), mode="edge")), self._device)
-        keys, keep = whole_steps(int((rows[1] + starts).max()) + 1), 1 if wanted == [ends[-1] - 1] else queries
+        inputs = send(torch.from_numpy(np.pad(rows, ((0, 0), (0, queries - height)), mode="edge")), self._device)
+        keys, keep = whole_steps(int((rows[1] + starts).max()) + 1), 1 if wanted == [height - 1] else queries
         buffer, size = leases[0].kept.buffer, (queries, keys, keep)
         if size not in (passes := self._passes.setdefault(buffer, {})):
             if not (replay := self._captured(partial(fixed_pass, buffer, inputs, keys, keep))):

@@ -5,14 +5,13 @@ The model runs once, so its weights are read once. No buffer is padded or copied
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomm.backends.base import BatchItem
+from kvcomm.backends.base import BatchItem, logit_rows
 from kvcomm.backends.hf.attention import Stock, causal_mask
 from kvcomm.backends.hf.caches import write_rows
 from kvcomm.backends.hf.split_kv import SplitKVAttention, attend_one
@@ -34,9 +33,7 @@ class RaggedBatch:
         self._layout, self._after_write, self._sizes = layout, after_write, [len(item) for item in items]
         inputs = np.concatenate([np.stack([item.tokens, item.positions]) for item in items], axis=1)
         self.inputs = send(torch.from_numpy(inputs), device)  # tokens above positions, [2, rows]
-        ends = zip(items, accumulate(self._sizes), strict=True)
-        wanted = [row for item, end in ends for row in range(end - item.logits, end)]
-        self.wanted = send(torch.tensor(wanted, dtype=torch.int64), device)  # the rows whose logits are
+        self.wanted = send(torch.tensor(logit_rows(items), dtype=torch.int64), device)
         self.longest = max(int(item.positions[0]) for item in items)
         rows = inputs.shape[1]
         self.placeholder = torch.zeros((), dtype=layout.layers[0].keys.dtype, device=device).expand(1, 1, rows, rows)
