@@ -86,6 +86,13 @@ class Context:
         """Run the corrections of `reuse` now. A probe or a plan with the same `Reuse` then gets it for nothing."""
         self._workspace.assemble(reuse)
 
+    def skipped(self, reuse: Iterable[Reuse], positions: Tokens) -> Tokens:
+        """Of the `positions` that a plan with `reuse` doesn't recompute, those that the model won't run over.
+
+        That is all of them, except on a hybrid, which also runs over some tokens before each computed one.
+        """
+        return self._workspace.skipped(reuse, positions)
+
     def content_at(self, positions: Tokens) -> list[Tensor]:
         """For each layer, an fp32 copy of `KVView.content` at positions that were assembled: [kv_heads, tokens, size].
 

@@ -18,7 +18,7 @@ from kvcomm.prompt.tokens import Prompt, Tokens
 from kvcomm.reuse.capture import AttentionCapture
 from kvcomm.reuse.costs import Costs
 from kvcomm.reuse.lineage import Lineages
-from kvcomm.reuse.replay import replayed_before
+from kvcomm.reuse.replay import outside_windows, replayed_before
 from kvcomm.reuse.state import LearnedState
 
 
@@ -84,6 +84,12 @@ class PrefillWorkspace:
         indexes = {device: send(index, device) for device in self.layout.devices}
         tensors = (whole.content(layer)[0] for layer in range(whole.layers))
         return [each.index_select(1, indexes[each.device]).float() for each in tensors]
+
+    def skipped(self, reuse: Iterable[Reuse], positions: Tokens) -> Tokens:
+        if not self.layout.state:
+            return np.asarray(positions)
+        moved = (each.match for each in reuse)
+        return outside_windows(positions, moved, self.matches.exact_tokens, len(self.prompt.tokens))
 
     def probed_under(self, reuse: Iterable[Reuse]) -> Tokens:
         """The positions whose KV the last probe computed in every layer, and that assembling `reuse` leaves alone."""

@@ -190,6 +190,36 @@ def test_a_probe_in_several_chunks_finds_the_stock_kv_and_leaves_no_state_behind
     assert error(seen[0], cache.layers[3].values[:, :, :-1]) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["llama", *QUICK])
+@pytest.mark.parametrize("every", [3, 17, 18, 70])
+def test_a_policy_is_told_which_tokens_its_plan_will_skip(make_llm, family, every):
+    class Scattered(Policy):
+        def plan(self, context):
+            reuse, stored = [Reuse(match) for match in context.matches], positions_in(context.matches)
+            told.extend(context.skipped(reuse, sorted({*stored} - {*stored[::every]})))
+            return Plan(reuse=reuse, recompute=stored[::every])
+
+    def positions_in(spans):
+        return [position for span in spans for position in range(span.start, span.end)]
+
+    llm, told = make_llm(build(family)), []
+    llm.preload([LONG, A])
+    report = llm.prefill(chat(1, LONG, "bam?", A), policy=Scattered()).report
+    assert told == positions_in(span for span in report.spans if span.kind == "reused")
+    assert bool(told) == (family == "llama" or every > 17)
+
+
+def test_learned_is_exact_where_replays_would_leave_little_to_skip(make_llm):
+    llm, reused = make_llm(build("lfm2"), config={"audit_share": 0}), []
+    passages = [text(seed, 150) for seed in range(4)]
+    for salt in map(str, range(8)):
+        llm.preload(passages, salt)
+        policy = Learned(0.002 * 2 ** int(salt))
+        reused.append(llm.prefill(chat(1, *passages), policy=policy, salt=salt).report.reused_tokens)
+    assert reused[0] == 0 < reused[-1]
+    assert min(filter(None, reused)) >= 0.2 * 600
+
+
 def test_state_after_moved_text_never_serves_as_a_prefix(qwen):
     qwen.prefill(chat(1, LONG))
     messages = chat(2, LONG, A)

@@ -66,7 +66,8 @@ class Repair:
 
     @property
     def spares_enough(self) -> bool:
-        return self._is_enough(len(self._order) - self.count - self.tie_cost)
+        skipped = self.context.skipped(self.reuse, self.risks.positions[self._order[self.count :].numpy()])
+        return self._is_enough(len(skipped) - self.tie_cost)
 
     @property
     def risk(self) -> float:
