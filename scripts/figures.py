@@ -14,7 +14,8 @@ among them. The folder holds these public data sets, as their authors publish th
 SmolLM2-135M-Instruct to F16, and start it with these flags, which were the fastest of five sets that were tried:
 `-t 2 -b 2048 -ub 512 -fa on -np 8 -c 32768 --spec-type ngram-simple --spec-ngram-simple-size-n 3
 --spec-ngram-simple-size-m 4`. `stores` needs a Redis at `REDIS_URL`. `vllm` needs the environment that `make test-vllm`
-builds, and `work` the one that `make test-slow` builds.
+builds, and `work` the one that `make test-slow` builds. Both run without a network, so their model must have been
+downloaded, as `team` does.
 """
 
 import os
@@ -26,7 +27,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 MIDDLE, LARGE = (f"--model HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
-ALONE = "bwrap --unshare-net --unshare-pid --die-with-parent --dev-bind / / --proc /proc"  # with loopback alone
+# With loopback alone. Unless the hub's client is told so, it retries each file for 20 seconds.
+ALONE = "bwrap --unshare-net --unshare-pid --die-with-parent --dev-bind / / --proc /proc --setenv HF_HUB_OFFLINE 1"
 SIDES = "--side prefix+drafts --side learned+drafts+lookahead"
 LLAMA = f"--side llama={os.environ['LLAMA_URL']}" if "LLAMA_URL" in os.environ else ""
 SHORT = "--agents 2 --system-tokens 16 --input-tokens 32 --reply-tokens 192"
