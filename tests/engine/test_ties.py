@@ -117,7 +117,8 @@ def test_clear_leads_later_ties_and_sampled_replies_keep_their_reuse(llm):
     assert not sampled.replies
 
 
-def test_a_call_that_was_made_exact_saves_nothing_and_is_not_audited_as_reuse(llm):
+def test_a_call_that_was_made_exact_saves_nothing_and_is_not_audited_as_reuse(timed):
+    llm, _ = timed("prefix", audit_share=None)
     llm.prefill(chat("warm", text("warm", 400)), policy="prefix")
     for seed, least in enumerate((inf, 0)):
         messages = stored(llm, seed)
