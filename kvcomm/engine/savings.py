@@ -72,13 +72,13 @@ def prefill_saving(sequence: "Sequence[Any]") -> float:
 
 
 def unaudited_tokens(sequence: "Sequence[Any]") -> int:
-    """Those that it reused under a policy without a budget, or on a route that hasn't been audited yet."""
+    """Those that it reused under a policy without a budget, or on a route where no call that reused was audited."""
     params, prefill, found = sequence.params, sequence.prefill, 0
     if budget_of(params.policy) is None:
         return prefill.report.reused_tokens
     written = prefill.computed if prefill.probed is None else prefill.written
     for match in (each.match for each in sequence.plan.reuse):
         route = sequence.engine.lineages.route(match, params.prompt.agent, params.salt)
-        if not sequence.engine.learned.get(AuditTally, route).audits:
+        if not sequence.engine.learned.get(AuditTally, route).calls:
             found += len(match) - int(np.diff(np.searchsorted(written, [match.start, match.end]))[0])
     return found

@@ -63,7 +63,7 @@ class Stats(_Audited):
     exact_tokens: int
     reused_tokens: int
     computed_tokens: int
-    unaudited_tokens: int  # tokens reused under a policy without a KL budget, or on a route without an audit yet
+    unaudited_tokens: int  # reused under a policy without a KL budget, or before a route's reuse was first audited
     drafted_tokens: int  # tokens of drafts that were checked
     accepted_tokens: int  # those that were right
     ahead_calls: int  # calls for which lookahead had prompt tokens ready

@@ -10,7 +10,7 @@ from kvcomm.serve.state import ServerState
 COUNTERS = {
     "audits": "Dense passes that checked a call.",
     "audit_seconds": "Spent on audits and learning.",
-    "unaudited_tokens": "Reused without a budget, or on a route that had no audit.",
+    "unaudited_tokens": "Reused without a budget, or before a route's reuse was first audited.",
     "tied_calls": "Calls that reused at first, and were computed again at a near tie.",
     "ahead_calls": "Calls that took tokens from lookahead.",
     "ahead_tokens": "Of prompts, computed by lookahead.",

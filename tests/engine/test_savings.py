@@ -94,3 +94,12 @@ def test_reuse_is_unaudited_without_a_budget_or_before_a_routes_first_audit(llm)
         return (llm.engine.stats()["unaudited_tokens"] - before) / reused
 
     assert [call(seed, policy) for seed, policy in enumerate([Learned(100), Learned(100), "rotate"])] == [1, 0, 1]
+
+
+def test_a_trial_beside_an_exact_call_leaves_a_routes_reuse_unaudited(make_llm):
+    llm = make_llm(config={"audit_share": None})
+    team_request(llm, 0, words=200, policy=Learned(0))
+    llm.engine.drain()
+    assert llm.engine.stats()["audits"] > llm.engine.stats()["audited_calls"] == 0
+    reused = team_request(llm, 1, words=200, policy=Learned(100))[1].report.reused_tokens
+    assert llm.engine.stats()["unaudited_tokens"] == reused > 300
