@@ -87,9 +87,10 @@ class Context:
         self._workspace.assemble(reuse)
 
     def skipped(self, reuse: Iterable[Reuse], positions: Tokens) -> Tokens:
-        """Of the `positions` that a plan with `reuse` doesn't recompute, those that the model won't run over.
+        """The positions that the model won't run over, if a plan with `reuse` computes all but `positions`.
 
-        That is all of them, except on a hybrid, which also runs over some tokens before each computed one.
+        These are `positions`, except on a hybrid. It also runs over the first tokens of each moved text, and over some
+        before each computed token.
         """
         return self._workspace.skipped(reuse, positions)
 

@@ -86,9 +86,12 @@ class PrefillWorkspace:
         return [each.index_select(1, indexes[each.device]).float() for each in tensors]
 
     def skipped(self, reuse: Iterable[Reuse], positions: Tokens) -> Tokens:
+        moved, positions = [each.match for each in reuse], np.asarray(positions)
+        if not np.isin(positions, positions_of(moved)).all():
+            raise ConfigError("skipped takes positions of the matches in `reuse`")
+        positions = positions.astype(np.int64)
         if not self.layout.state:
-            return np.asarray(positions)
-        moved = (each.match for each in reuse)
+            return positions
         return outside_windows(positions, moved, self.matches.exact_tokens, len(self.prompt.tokens))
 
     def probed_under(self, reuse: Iterable[Reuse]) -> Tokens:

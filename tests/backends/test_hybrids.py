@@ -197,6 +197,8 @@ def test_a_policy_is_told_which_tokens_its_plan_will_skip(make_llm, family, ever
         def plan(self, context):
             reuse, stored = [Reuse(match) for match in context.matches], positions_in(context.matches)
             told.extend(context.skipped(reuse, sorted({*stored} - {*stored[::every]})))
+            with pytest.raises(ConfigError, match="positions of the matches"):
+                context.skipped(reuse, [len(context.tokens) - 1])
             return Plan(reuse=reuse, recompute=stored[::every])
 
     def positions_in(spans):
