@@ -31,13 +31,13 @@ def replay_windows(computed: Tokens, start: int) -> Iterator[tuple[range, bool]]
         yield range(max(first, gap.start), gap.stop), first <= gap.start
 
 
-def outside_windows(reused: Tokens, moved: Iterable[Match], start: int, end: int) -> Tokens:
-    """Those of `reused` that are in no seam or replay, if all others from `start` to `end` are computed."""
-    reused = np.setdiff1d(reused, [position for window in seam_windows(moved) for position in window])
-    return np.setdiff1d(reused, replayed_before(np.setdiff1d(np.arange(start, end), reused), start))
-
-
 def replayed_before(computed: Tokens, start: int) -> Tokens:
     """The positions of all those windows."""
     windows = (np.arange(window.start, window.stop) for window, _ in replay_windows(computed, start))
     return np.concatenate([np.arange(0), *windows])
+
+
+def outside_windows(reused: Tokens, moved: Iterable[Match], start: int, end: int) -> Tokens:
+    """Those of `reused` that are in no seam or replay, if all others from `start` to `end` are computed."""
+    reused = np.setdiff1d(reused, [position for window in seam_windows(moved) for position in window])
+    return np.setdiff1d(reused, replayed_before(np.setdiff1d(np.arange(start, end), reused), start))

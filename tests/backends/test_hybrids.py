@@ -10,6 +10,7 @@ from kvcomm import ConfigError, ModelError
 from kvcomm.backends.base import Interrupted
 from kvcomm.backends.hf.fingerprint import fingerprints
 from kvcomm.cache.layout import KVLayout
+from kvcomm.cache.segment import positions_of
 from kvcomm.policies import Audit, Learned, Plan, Policy, QCFuse, Reuse
 from kvcomm.policies.registry import POLICIES
 from tests.families import HYBRID, build
@@ -195,19 +196,16 @@ def test_a_probe_in_several_chunks_finds_the_stock_kv_and_leaves_no_state_behind
 def test_a_policy_is_told_which_tokens_its_plan_will_skip(make_llm, family, every):
     class Scattered(Policy):
         def plan(self, context):
-            reuse, stored = [Reuse(match) for match in context.matches], positions_in(context.matches)
+            reuse, stored = [Reuse(match) for match in context.matches], positions_of(context.matches)
             told.extend(context.skipped(reuse, sorted({*stored} - {*stored[::every]})))
             with pytest.raises(ConfigError, match="positions of the matches"):
                 context.skipped(reuse, [len(context.tokens) - 1])
             return Plan(reuse=reuse, recompute=stored[::every])
 
-    def positions_in(spans):
-        return [position for span in spans for position in range(span.start, span.end)]
-
     llm, told = make_llm(build(family)), []
     llm.preload([LONG, A])
     report = llm.prefill(chat(1, LONG, "bam?", A), policy=Scattered()).report
-    assert told == positions_in(span for span in report.spans if span.kind == "reused")
+    assert told == positions_of(span for span in report.spans if span.kind == "reused").tolist()
     assert bool(told) == (family == "llama" or every > 17)
 
 
